@@ -1,0 +1,21 @@
+"""The one kind of exception that a user's mistake can raise."""
+
+
+def printable(text: str) -> str:
+    """`text` with control characters spelled out, so that a name from a model cannot steer a terminal."""
+    return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
+
+
+class FusileError(Exception):
+    """A model, program, input or option that Fusile cannot accept. The message names the cause."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(printable(message))
+
+
+class OperandError(FusileError):
+    """An operator met a bad value in one of its operands, which the evaluator traces back to an input."""
+
+    def __init__(self, message: str, operand: int = 0) -> None:
+        super().__init__(message)
+        self.operand = operand

@@ -1,0 +1,1 @@
+"""The intermediate representation: sizes, shapes, instructions, modules, their text form and their meaning."""

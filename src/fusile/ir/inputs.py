@@ -1,0 +1,108 @@
+"""Checking a caller's values against a signature, and reading sizes off them."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fusile.errors import FusileError
+from fusile.ir.dims import Dim, Size, symbols, value_of
+from fusile.ir.dtypes import STRING, Array, DType, is_float, is_integer
+from fusile.ir.guards import WrongGuess
+from fusile.ir.shape import OptionalShape, SequenceShape, Shape, TupleShape
+
+
+class TensorInfo(NamedTuple):
+    name: str
+    shape: Shape
+
+
+class UnrankedShape(Shape):
+    """The shape of an input whose model declares only its type."""
+
+    def substituted(self, values: Mapping[str, Size]) -> Shape:
+        return self
+
+    def __repr__(self) -> str:
+        return super().__repr__().replace("[]", "[...]")
+
+
+def checked_inputs(signature: Sequence[TensorInfo], feeds: Mapping[str, Any]) -> list[Any]:
+    """The caller's values as arrays, in the signature's order."""
+    if not isinstance(feeds, Mapping):
+        raise FusileError(f"Inputs are a dict from names to arrays, not a {type(feeds).__name__}.")
+    if len(feeds) != len(signature) or not all(name in feeds for name, _ in signature):
+        names = [name for name, _ in signature]
+        missing = [name for name, shape in signature if name not in feeds and not isinstance(shape, OptionalShape)]
+        faults = [f"missing input {name!r}" for name in missing]
+        faults += [f"unknown input {name!r}" for name in feeds if name not in names]
+        if faults:
+            raise FusileError(f"The model takes {names}: {', '.join(faults)}.")
+    return [_checked(name, shape, feeds.get(name)) for name, shape in signature]
+
+
+def _checked(name: str, shape: Shape, value: Any) -> Any:
+    if isinstance(shape, OptionalShape):
+        return None if value is None else _checked(name, shape.parts[0], value)
+    if isinstance(shape, SequenceShape):
+        if not isinstance(value, list | tuple):
+            raise FusileError(f"Input {name!r} is a sequence, so it takes a list of arrays.")
+        return [_checked(name, shape.parts[0], item) for item in value]
+    array = value if type(value) is np.ndarray and value.dtype == shape.dtype else _converted(name, shape.dtype, value)
+    if array.shape != shape.dims and not isinstance(shape, UnrankedShape):
+        if array.ndim != shape.rank:
+            raise FusileError(f"Input {name!r} has shape {list(array.shape)}, but the model takes {shape}.")
+        for axis, (size, dim) in enumerate(zip(array.shape, shape.dims, strict=True)):
+            if wanted := _unmet(size, dim):
+                raise FusileError(
+                    f"Input {name!r} has shape {list(array.shape)}, but axis {axis} of {shape} must be {wanted}."
+                )
+    return array
+
+
+def _unmet(size: int, dim: Size) -> str | None:
+    if isinstance(dim, Dim) and not dim.min <= size <= dim.symbol.bounds[1]:
+        return f"at least {dim.min}" if dim.max is None else f"in the range {dim.min}..{dim.max}"
+    return str(dim) if isinstance(dim, int) and size != dim else None
+
+
+def _converted(name: str, dtype: DType, value: Any) -> Array:
+    """Python's numbers and lists take the declared type if they fit it. An array must have it."""
+    try:
+        array = np.asarray(value)
+        if dtype == STRING and array.dtype.kind in "USO":
+            return array.astype(STRING)
+        if array.dtype.newbyteorder("=") == dtype:
+            return array.astype(dtype, copy=False)
+        kinds = "fiu" if is_float(dtype) else "iu" if is_integer(dtype) else ""
+        if not hasattr(value, "dtype") and (array.dtype.kind in kinds or not array.size):
+            return np.asarray(value, dtype)
+    except (ValueError, TypeError, OverflowError) as error:
+        raise FusileError(f"Input {name!r} is not an array of {dtype}: {error}") from None
+    raise FusileError(f"Input {name!r} has type {array.dtype}, but the model takes {dtype}.")
+
+
+def paired_dims(shape: Shape, value: Any) -> Iterator[tuple[Size, int]]:
+    """Each dimension of `shape` beside its size in `value`."""
+    if isinstance(shape, TupleShape):
+        for part, item in zip(shape.parts, value, strict=True):
+            yield from paired_dims(part, item)
+    elif type(shape) is Shape:
+        yield from zip(shape.dims, value.shape, strict=True)
+
+
+def bind_sizes(signature: Sequence[TensorInfo], values: Sequence[Any], sizes: dict[str, int]) -> None:
+    """Adds the symbols of the signature to `sizes`."""
+    pairs = [
+        (name, *pair)
+        for (name, shape), value in zip(signature, values, strict=True)
+        for pair in paired_dims(shape, value)
+    ]
+    for _, dim, size in pairs:
+        if isinstance(dim, Dim) and dim.name:
+            sizes.setdefault(dim.name, size)
+    for name, dim, size in pairs:
+        if any(symbol.name not in sizes for symbol in symbols(dim)):
+            raise FusileError(f"The size {dim} of input {name!r} has a symbol that no input gives on its own.")
+        if (wanted := value_of(dim, sizes)) != size:
+            raise WrongGuess(f"Input {name!r} has size {size} where its dimension {dim} is {wanted} elsewhere.")

@@ -1,0 +1,346 @@
+"""Instructions, and the module that orders and edits them."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from fusile.errors import FusileError
+from fusile.ir.builtins import Allocate, Literal, Parameter, Return
+from fusile.ir.dims import Size, Symbol
+from fusile.ir.dtypes import DType
+from fusile.ir.guards import Guard
+from fusile.ir.op import Op
+from fusile.ir.shape import Dims, Shape
+
+
+class Origin(NamedTuple):
+    """A node of the user's model."""
+
+    kind: str
+    name: str
+
+    def __str__(self) -> str:
+        return f"{self.kind} node {self.name!r}"
+
+
+class Instruction:
+    """An operator applied to the results of other instructions. It also stands for its own result.
+
+    A new instruction belongs to no module, so a rewrite can build a candidate without any effect.
+    """
+
+    __match_args__ = ("op", "inputs")
+    __slots__ = ("_next", "_previous", "guards", "inputs", "module", "op", "origins", "readers", "shape")
+    _next: Instruction
+    _previous: Instruction
+
+    def __init__(self, op: Op, inputs: Iterable[Instruction] = ()) -> None:
+        self.inputs = tuple(inputs)
+        shapes = self.input_shapes
+        try:
+            self.op = op.normalized(*shapes)
+            self.shape = self.op.infer(*shapes)
+        except TypeError:
+            _check_operand_count(op, shapes)
+            raise
+        self.guards = [guard for guard in self.op.requires(*shapes) if _undecided(guard)]
+        self.readers: dict[Instruction, None] = {}  # an ordered set
+        self.origins: tuple[Origin, ...] = ()
+        self.module: Module | None = None
+
+    @property
+    def input_shapes(self) -> list[Shape]:
+        return [operand.shape for operand in self.inputs]
+
+    @property
+    def dims(self) -> Dims:
+        return self.shape.dims
+
+    @property
+    def dtype(self) -> DType:
+        return self.shape.dtype
+
+    @property
+    def viewed(self) -> Instruction | None:
+        """The operand that this instruction is a view of."""
+        index = self.op.view_of(*self.input_shapes)
+        return None if index is None else self.inputs[index]
+
+    @property
+    def aliased(self) -> Instruction | None:
+        """The operand whose memory holds this instruction's result, as a view or by being overwritten."""
+        return self.viewed if self.op.writes_into is None else self.inputs[self.op.writes_into]
+
+    def describe(self) -> str:
+        """What an error message calls this instruction."""
+        return str(self.origins[0]) if self.origins else self.op.name
+
+    def __repr__(self) -> str:
+        return f"<{self.op.name}: {self.shape}>"
+
+
+def _check_operand_count(op: Op, shapes: Sequence[Shape]) -> None:
+    try:
+        inspect.signature(op.infer).bind(*shapes)
+    except TypeError as error:
+        raise FusileError(f"it cannot take {len(shapes)} operands: {error}") from None
+
+
+def _undecided(guard: Guard) -> bool:
+    verdict = guard.verdict()
+    if verdict is False:
+        raise FusileError(guard.explain().rstrip("."))
+    return verdict is None
+
+
+class Module:
+    """Instructions in the order in which they run. A module is closed: it reads nothing but its parameters."""
+
+    def __init__(self) -> None:
+        self._ring = Instruction(Return())  # stands before the first instruction and after the last
+        self._ring._next = self._ring._previous = self._ring
+        self.parameters: dict[str, Instruction] = {}
+        self.guards: dict[Guard, None] = {}  # they outlive the instructions that brought them
+
+    def __iter__(self) -> Iterator[Instruction]:
+        """The instructions as of now, so that the module may be edited meanwhile."""
+        instructions, at = [], self._ring._next
+        while at is not self._ring:
+            instructions.append(at)
+            at = at._next
+        return iter(instructions)
+
+    def add_parameter(self, name: str, shape: Shape) -> Instruction:
+        if not isinstance(name, str) or not isinstance(shape, Shape):
+            raise FusileError("add_parameter takes a name and a Shape.")
+        if name in self.parameters:
+            raise FusileError(f"There is a parameter called {name!r} already.")
+        return self.insert(Parameter(name, shape.named_after(name))())
+
+    def add_literal(self, data: ArrayLike) -> Instruction:
+        return self.insert(Literal(np.array(data))())
+
+    def add_allocation(self, shape: Shape, space: str = "host") -> Instruction:
+        return self.add_instruction(Allocate(shape, space))
+
+    def add_instruction(self, op: Op, *inputs: Instruction) -> Instruction:
+        """Appends `op` on `inputs`; before the return, if there is one."""
+        if not isinstance(op, Op):
+            raise FusileError(f"add_instruction takes an operator from `make_op`, not {op!r}.")
+        self._check_members(inputs)
+        try:
+            return self.insert(op(*inputs))
+        except FusileError as error:
+            raise FusileError(f"Error in compute_shape of: {op.name}: {error}") from error
+
+    def add_return(self, results: Iterable[Instruction]) -> Instruction:
+        results = [results] if isinstance(results, Instruction) else list(results)
+        self._check_members(results)
+        if self._ending:
+            raise FusileError("This module has a return already.")
+        return self.insert(Return()(*results))
+
+    def _check_members(self, instructions: Iterable[object]) -> None:
+        for instruction in instructions:
+            if not isinstance(instruction, Instruction) or instruction.module is not self:
+                raise FusileError(f"{instruction!r} is not an instruction of this module.")
+
+    @property
+    def _ending(self) -> Instruction | None:
+        last = self._ring._previous
+        return last if last is not self._ring and isinstance(last.op, Return) else None
+
+    @property
+    def results(self) -> tuple[Instruction, ...]:
+        """What the module returns; without a return, its last instruction."""
+        last = self._ring._previous
+        return last.inputs if isinstance(last.op, Return) else (last,)
+
+    def seal(self) -> Instruction:
+        """The return, which is made explicit if it was not."""
+        return self._ending or self.add_return(self.results)
+
+    def assume(self, guard: Guard) -> None:
+        if _undecided(guard):
+            self.guards.setdefault(guard)
+
+    @property
+    def explicit_guards(self) -> list[Guard]:
+        """The guards that do not follow from the present instructions."""
+        implied = {guard for instruction in self for guard in instruction.guards}
+        return [guard for guard in self.guards if guard not in implied]
+
+    def insert(
+        self, instruction: Instruction, before: Instruction | None = None, origins: tuple[Origin, ...] = ()
+    ) -> Instruction:
+        """Takes in a new instruction, and the new ones that it reads. Those without origins get `origins`."""
+        self._adopt(instruction, before or self._ending or self._ring, origins)
+        return instruction
+
+    def _adopt(self, root: Instruction, before: Instruction, origins: tuple[Origin, ...]) -> list[Instruction]:
+        adopted = ancestors(root, stop=lambda instruction: instruction.module is self)
+        for instruction in adopted:
+            if instruction.module is not None:
+                raise FusileError(f"{instruction!r} belongs to another module.")
+            instruction.module, instruction.origins = self, instruction.origins or origins
+            _link(instruction, before)
+            for operand in instruction.inputs:
+                operand.readers[instruction] = None
+            for guard in instruction.guards:
+                self.guards.setdefault(replace(guard, source=instruction.describe()))
+            if isinstance(instruction.op, Parameter):
+                self.parameters[instruction.op.label] = instruction
+        return adopted
+
+    def replace(self, old: Instruction, new: Instruction) -> None:
+        """Makes the readers of `old` read `new`, which moves up if it stands too late, and drops `old`."""
+        self._check_members([old, new])
+        _check_interchangeable(old, new)
+        instructions = list(self)
+        later = set(instructions[instructions.index(old) + 1 :])
+        needed = ancestors(new, stop=lambda instruction: instruction not in later)
+        if instructions[-1] is not new:
+            self.seal()
+        anchor = old
+        for instruction in needed:
+            _unlink(instruction)
+            _link(instruction, anchor._next)
+            anchor = instruction
+        self._redirect(old, new, [reader for reader in old.readers if reader not in needed])
+
+    def substitute(self, old: Instruction, new: Instruction) -> list[Instruction]:
+        """`replace` for passes: `new` is not yet in the module, or stands before `old`. Returns what was taken in."""
+        _check_interchangeable(old, new)
+        self.seal()
+        readers = list(old.readers)
+        adopted = self._adopt(new, old._next, old.origins)
+        self._redirect(old, new, readers)
+        return adopted
+
+    def _redirect(self, old: Instruction, new: Instruction, readers: Iterable[Instruction]) -> None:
+        for reader in readers:
+            self.set_inputs(reader, [new if operand is old else operand for operand in reader.inputs])
+        if not old.readers and old is not new and not isinstance(old.op, Parameter):
+            self.remove(old)
+
+    def set_inputs(self, instruction: Instruction, inputs: Iterable[Instruction]) -> None:
+        """Changes an instruction's operands, and brings the strides of all that follows up to date."""
+        for operand in instruction.inputs:
+            operand.readers.pop(instruction, None)
+        instruction.inputs = tuple(inputs)
+        for operand in instruction.inputs:
+            operand.readers[instruction] = None
+        stale = {instruction: None}
+        while stale:
+            del stale[at := next(iter(stale))]
+            if (shape := at.op.infer(*at.input_shapes)) != at.shape:
+                at.shape = shape
+                stale |= at.readers
+
+    def remove(self, unread: Instruction) -> None:
+        """Drops an instruction that nothing reads, and whatever only it read."""
+        pending = [unread]
+        while pending:
+            instruction = pending.pop()
+            _unlink(instruction)
+            instruction.module = None
+            for operand in dict.fromkeys(instruction.inputs):
+                del operand.readers[instruction]
+                if not operand.readers and not operand.op.essential:
+                    pending.append(operand)
+
+    def remove_unread(self) -> None:
+        self.seal()
+        for instruction in self:
+            if instruction.module and not instruction.readers and not instruction.op.essential:
+                self.remove(instruction)
+
+    def move(self, instruction: Instruction, before: Instruction) -> None:
+        _unlink(instruction)
+        _link(instruction, before)
+
+    def copy(self, change: Callable[[Op], Op] = lambda op: op, sizes: Mapping[str, Size] | None = None) -> Module:
+        """An independent module, with `change` applied to each operator and then `sizes` put in for their symbols.
+
+        Literals share their data. A guard that `sizes` break remains, for a call to report.
+        """
+        clone, clones = Module(), dict[Instruction, Instruction]()
+        for old in self:
+            try:
+                new = change(old.op).substituted(sizes or {})(*(clones[operand] for operand in old.inputs))
+            except FusileError as error:
+                raise FusileError(f"{old.describe()}: {error}.") from error
+            clones[old] = clone.insert(new, origins=old.origins)
+        for guard in self.explicit_guards:
+            if not (fitted := guard.substituted(sizes or {})).verdict():
+                clone.guards.setdefault(fitted)
+        return clone
+
+    def substituted(self, values: Mapping[str, Size]) -> Module:
+        return self.copy(sizes=values)
+
+    def take_over(self, other: Module) -> None:
+        """Becomes `other`, which must not be used afterwards."""
+        vars(self).update(vars(other))
+        for instruction in self:
+            instruction.module = self
+
+    @property
+    def symbols(self) -> frozenset[Symbol]:
+        return frozenset().union(*(at.op.symbols for at in self), *(guard.symbols for guard in self.guards))
+
+    def _structure(self) -> Hashable:
+        body = [instruction for instruction in self if not isinstance(instruction.op, Return)]
+        place = {instruction: index for index, instruction in enumerate(body)}
+        steps = tuple((instruction.op, *map(place.get, instruction.inputs)) for instruction in body)
+        return steps, tuple(map(place.get, self.results))
+
+    def __eq__(self, other: object) -> bool:
+        """The same instructions in the same order. Where they came from does not count."""
+        if self is other or not isinstance(other, Module):
+            return self is other
+        return self._structure() == other._structure() and set(self.explicit_guards) == set(other.explicit_guards)
+
+    def __hash__(self) -> int:
+        """For a module that is an attribute of an operator, and so no longer changes."""
+        return hash(self._structure())
+
+    def __str__(self) -> str:
+        from fusile.ir.printer import format_module
+
+        return format_module(self)
+
+
+def ancestors(root: Instruction, stop: Callable[[Instruction], bool] = lambda _: False) -> list[Instruction]:
+    """`root` and all that it depends on, short of those that `stop` picks, with operands before their readers."""
+    ordered: dict[Instruction, None] = {}
+    pending = [(root, False)]
+    while pending:
+        instruction, expanded = pending.pop()
+        if expanded:
+            ordered[instruction] = None
+        elif instruction not in ordered and not stop(instruction):
+            pending.append((instruction, True))
+            pending.extend((operand, False) for operand in reversed(instruction.inputs))
+    return list(ordered)
+
+
+def _check_interchangeable(old: Instruction, new: Instruction) -> None:
+    sizes = (Guard(a, "==", b) for a, b in zip(old.dims, new.dims, strict=True) if a != b)
+    if (old.dtype, old.shape.rank) != (new.dtype, new.shape.rank) or any(size.verdict() is False for size in sizes):
+        raise FusileError(f"{new!r} cannot replace {old!r}: only the strides may differ.")
+
+
+def _link(instruction: Instruction, before: Instruction) -> None:
+    instruction._previous, instruction._next = before._previous, before
+    before._previous._next = before._previous = instruction
+
+
+def _unlink(instruction: Instruction) -> None:
+    instruction._previous._next, instruction._next._previous = instruction._next, instruction._previous

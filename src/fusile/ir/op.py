@@ -1,0 +1,218 @@
+"""The base of all operators."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+from fusile.errors import FusileError
+from fusile.ir.dims import Dim, Expr, Size, Symbol, substitute
+from fusile.ir.guards import Guard
+from fusile.ir.region import Region
+from fusile.ir.shape import Shape
+
+if TYPE_CHECKING:
+    from fusile.ir.module import Instruction, Module
+
+Call = Callable[["Module", Sequence[Any]], list[Any]]
+
+FACTORIES: dict[str, Callable[..., Op]] = {}
+
+
+@dataclass(frozen=True)
+class Op:
+    """An operator. Its fields are its attributes, and being frozen makes it comparable.
+
+    The methods that are declared with `*inputs` take one argument for each operand. A subclass spells them out.
+    """
+
+    mnemonic: ClassVar[str]
+    pure: ClassVar[bool] = True  # may be merged with an equal instruction, and folded
+
+    def __init_subclass__(cls, name: str = "") -> None:
+        if name:
+            cls.mnemonic = name
+            FACTORIES[name] = cls
+
+    @property
+    def name(self) -> str:
+        return self.mnemonic
+
+    def __call__(self, *inputs: Instruction) -> Instruction:
+        """An instruction that belongs to no module yet."""
+        from fusile.ir.module import Instruction
+
+        return Instruction(self, inputs)
+
+    def infer(self, *inputs: Any, **_: Any) -> Shape:
+        """The result's shape. Raises FusileError for types, ranks or attributes that do not fit."""
+        raise NotImplementedError
+
+    def requires(self, *inputs: Any, **_: Any) -> Iterable[Guard]:
+        """What the operands' sizes must satisfy. A guard that cannot be decided is checked at each call."""
+        return ()
+
+    def evaluate(self, *inputs: Any, **_: Any) -> Any:
+        """The meaning, in NumPy. Symbolic attributes have their values by now."""
+        raise NotImplementedError
+
+    def flops(self, result: Shape, *inputs: Any, **_: Any) -> Size:
+        return 0
+
+    def accepts(self, *inputs: Any, **_: Any) -> bool:
+        """Whether operands in these layouts can be read where they lie."""
+        return True
+
+    def view_of(self, *inputs: Any, **_: Any) -> int | None:
+        """The operand whose memory the result shows, unchanged."""
+        return None
+
+    def offset(self, viewed: Shape) -> Size:
+        """How many elements after the viewed operand's first one the view begins."""
+        return 0
+
+    @property
+    def writes_into(self) -> int | None:
+        """The operand that is overwritten with the result."""
+        return None
+
+    def overwritable(self, *inputs: Any, **_: Any) -> Iterable[int]:
+        """The operands whose memory could take the result, if they have its layout."""
+        return ()
+
+    def forward_region(self, operand: int, region: Region, inputs: Sequence[Shape]) -> Region:
+        """A region of the result that holds all that `region` of an operand can affect."""
+        return Region.whole(self.infer(*inputs).dims)
+
+    def backward_region(self, operand: int, region: Region, inputs: Sequence[Shape]) -> Region:
+        """A region of an operand that holds all that `region` of the result depends on."""
+        return Region.whole(inputs[operand].dims)
+
+    @property
+    def binds(self) -> tuple[Dim, ...]:
+        """The symbols that get their values when this operator runs."""
+        return ()
+
+    @property
+    def essential(self) -> bool:
+        """Whether an instruction must stay although nothing reads it."""
+        return bool(self.binds)
+
+    @property
+    def attributes(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+
+    @property
+    def given_attributes(self) -> dict[str, Any]:
+        """The attributes that differ from their defaults."""
+        defaults = {field.name: field.default for field in dataclasses.fields(self)}
+        return {
+            key: value
+            for key, value in self.attributes.items()
+            if type(value) is not type(defaults[key]) or value != defaults[key]
+        }
+
+    def normalized(self, *inputs: Shape) -> Self:
+        """This operator with `axis` and `axes` counted from the first operand's front."""
+        changes: dict[str, Any] = {}
+        if inputs and "axis" in vars(self):
+            changes["axis"] = normalize_axis(vars(self)["axis"], inputs[0].rank)
+        if inputs and "axes" in vars(self):
+            changes["axes"] = normalize_axes(vars(self)["axes"], inputs[0].rank)
+        return dataclasses.replace(self, **changes) if changes else self
+
+    @cached_property
+    def symbols(self) -> frozenset[Symbol]:
+        """The symbols in the attributes."""
+        return frozenset().union(*(getattr(leaf, "symbols", ()) for leaf in leaves(tuple(self.attributes.values()))))
+
+    def substituted(self, values: Mapping[str, Size]) -> Self:
+        """This operator with the named symbols replaced, but for those that it binds itself."""
+        if not values:
+            return self
+        names = {symbol.name for symbol in self.symbols} - {dim.name for dim in self.binds}
+        values = {name: values[name] for name in names if name in values}
+        if not values:
+            return self
+        return dataclasses.replace(self, **{key: _substituted(old, values) for key, old in self.attributes.items()})
+
+
+class ControlOp(Op):
+    """An operator that runs sub-modules. Each target supplies its own way to call one."""
+
+    @property
+    def modules(self) -> tuple[Module, ...]:
+        raise NotImplementedError
+
+    def execute(self, call: Call, *inputs: Any, **_: Any) -> Any:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Wrapper(Op):
+    """An operator that tells how another one is run. It is spelled `wrapper.inner`."""
+
+    op: Op
+
+    @property
+    def name(self) -> str:
+        return f"{self.mnemonic}.{self.op.name}"
+
+    @property
+    def binds(self) -> tuple[Dim, ...]:
+        return self.op.binds
+
+
+def leaves(value: Any) -> Iterator[Any]:
+    """The items of an attribute, through nested tuples."""
+    if isinstance(value, tuple):
+        for item in value:
+            yield from leaves(item)
+    else:
+        yield value
+
+
+def _substituted(value: Any, values: Mapping[str, Size]) -> Any:
+    if isinstance(value, tuple):
+        return tuple(_substituted(item, values) for item in value)
+    if isinstance(value, Expr):
+        return substitute(value, values)
+    return value.substituted(values) if hasattr(value, "substituted") else value
+
+
+def normalize_axis(axis: int, rank: int) -> int:
+    if not isinstance(axis, int) or not -rank <= axis < rank:
+        raise FusileError(f"axis {axis!r} is outside a tensor of rank {rank}")
+    return axis % rank
+
+
+def normalize_axes(axes: Iterable[int], rank: int) -> tuple[int, ...]:
+    found = tuple(normalize_axis(axis, rank) for axis in axes)
+    if len(set(found)) != len(found):
+        raise FusileError(f"the axes {list(found)} hold one twice")
+    return found
+
+
+def _frozen(value: Any) -> Any:
+    return tuple(map(_frozen, value)) if isinstance(value, list | tuple) else value
+
+
+def make_op(name: str, /, **attributes: Any) -> Op:
+    """The operator called `name`, built in or registered, with the given attributes."""
+    prefix, _, inner = name.partition(".")
+    factory = FACTORIES.get(name) or FACTORIES.get(prefix)
+    wraps = isinstance(factory, type) and issubclass(factory, Wrapper)
+    if factory is None or wraps == (name in FACTORIES):
+        raise FusileError(f"There is no operator {name!r}. A custom one needs `fusile.register_op` first.")
+    attributes = {key: _frozen(value) for key, value in attributes.items()}
+    if wraps:
+        own = {field.name for field in dataclasses.fields(factory)}  # type: ignore[arg-type]
+        wrapped = make_op(inner, **{key: attributes.pop(key) for key in list(attributes) if key not in own})
+        attributes["op"] = wrapped
+    try:
+        return factory(**attributes)
+    except TypeError as error:
+        raise FusileError(f"Operator {name!r} has other attributes: {str(error).partition('() ')[2]}.") from None

@@ -1,0 +1,48 @@
+"""Several operators that one kernel computes."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+
+from fusile.ir.dims import Size
+from fusile.ir.dtypes import Array
+from fusile.ir.evaluate import evaluate
+from fusile.ir.module import Instruction, Module
+from fusile.ir.op import Op
+from fusile.ir.shape import Order, Shape, leading_order
+from fusile.ops.matmul import Anchor
+from fusile.ops.pointwise import Pointwise
+from fusile.ops.reduce import Reduce
+
+
+@dataclass(frozen=True)
+class Fused(Op, name="fused"):
+    """A body with one result: an anchor and its pointwise epilogue, or pointwise operators and reductions.
+
+    The result's axes lie in `order`. Without one it follows its operands, as a pointwise operator does.
+    """
+
+    body: Module
+    order: Order | None = None
+
+    @cached_property
+    def anchor(self) -> Instruction | None:
+        return next((instruction for instruction in self.body if isinstance(instruction.op, Anchor)), None)
+
+    def infer(self, *inputs: Shape) -> Shape:
+        result = self.body.results[0]
+        order = leading_order(result.dims, inputs) if self.order is None else self.order
+        return Shape.in_order(result.dtype, result.dims, order)
+
+    def evaluate(self, *inputs: Array) -> Array:
+        result: Array = evaluate(self.body, inputs)[0]
+        return result
+
+    def flops(self, result: Shape, *inputs: Shape) -> Size:
+        return sum(at.op.flops(at.shape, *at.input_shapes) for at in self.body)
+
+    def overwritable(self, *inputs: Shape) -> Iterable[int]:
+        """A kernel finishes a row's reductions before it stores any of that row."""
+        for index, parameter in enumerate(self.body.parameters.values()):
+            if all(isinstance(reader.op, Pointwise | Reduce) for reader in parameter.readers):
+                yield index
