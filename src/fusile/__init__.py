@@ -1,0 +1,25 @@
+"""Fusile compiles an ONNX model, or a program built in Python, into fused machine code."""
+
+from fusile import passes
+from fusile.api import compile, parse_onnx
+from fusile.errors import FusileError
+from fusile.ir.dims import Dim
+from fusile.ir.op import make_op
+from fusile.ir.program import Program
+from fusile.ir.shape import Shape
+from fusile.ops.custom import CustomOp, register_op
+from fusile.runtime.engine import Engine
+
+__all__ = [
+    "CustomOp",
+    "Dim",
+    "Engine",
+    "FusileError",
+    "Program",
+    "Shape",
+    "compile",
+    "make_op",
+    "parse_onnx",
+    "passes",
+    "register_op",
+]

@@ -1,0 +1,100 @@
+"""From a model to an engine. onnx and the targets are imported only on need."""
+
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, TypeAlias
+
+from fusile.errors import FusileError
+from fusile.ir.builtins import Parameter
+from fusile.ir.module import Module
+from fusile.ir.op import ControlOp
+from fusile.ir.program import Program
+from fusile.ops.custom import Custom
+from fusile.ops.sizes import Inspection
+from fusile.runtime.engine import Engine
+from fusile.runtime.executable import Executable
+from fusile.runtime.signature import ShapeOptions, is_ranked, with_shapes
+from fusile.runtime.sources import OnnxSource, ProgramSource, Source
+from fusile.targets import Options, Target, compile_module, find_target
+
+if TYPE_CHECKING:
+    import onnx
+
+OnnxModel: TypeAlias = "str | os.PathLike[str] | bytes | onnx.ModelProto"
+
+MAX_THREADS = 1024
+
+
+def compile(
+    model: "OnnxModel | Program",
+    target: str = "cpu",
+    *,
+    threads: int | None = None,
+    shapes: ShapeOptions | None = None,
+    outputs: Sequence[str] | None = None,
+    donate: Iterable[str] = (),
+) -> Engine:
+    """Compiles a model.
+
+    Args:
+        model: The path or the bytes of an ONNX file, an `onnx.ModelProto`, or a `Program`.
+        target: "cpu", or "ref" for NumPy.
+        threads: How many threads a call may use. By default, one for each core that the process may run on.
+        shapes: Fixes or bounds sizes, by a dimension's name (`{"batch": 1, "sequence": Dim(max=512)}`) or by an
+            input's (`{"image": [1, 3, 224, 224]}`).
+        outputs: The names of the tensors to return, which may be any in the model.
+        donate: The names of inputs whose arrays a call may overwrite.
+    """
+    if threads is not None and not (isinstance(threads, int) and 1 <= threads <= MAX_THREADS):
+        raise FusileError(f"`threads` must be a number from 1 to {MAX_THREADS}, not {threads!r}.")
+    chosen = find_target(target, Options(threads=threads))
+    return build_engine(open_source(model, outputs), chosen, shapes, donate)
+
+
+def parse_onnx(
+    model: OnnxModel, *, shapes: ShapeOptions | None = None, outputs: Sequence[str] | None = None
+) -> Program:
+    """The program for an ONNX model. The arguments are those of `compile`."""
+    source = open_source(model, outputs)
+    inputs = with_shapes(source.inputs, shapes or {})
+    if unranked := [name for name, shape in inputs if not is_ranked(shape)]:
+        raise FusileError(f"The model does not declare the shape of {unranked}; give it in `shapes`.")
+    return source.build(inputs, {}, None)
+
+
+def open_source(model: "OnnxModel | Program", outputs: Sequence[str] | None = None) -> Source:
+    if isinstance(model, Program):
+        return ProgramSource(model, outputs)
+    from fusile.frontend.importer import check_supported
+    from fusile.frontend.reader import read_model
+
+    source = OnnxSource(read_model(model), outputs)
+    check_supported(source.model)
+    return source
+
+
+def build_engine(
+    source: Source, target: Target, shapes: ShapeOptions | None = None, donate: Iterable[str] = ()
+) -> Engine:
+    donated = {donate} if isinstance(donate, str) else set(donate)
+    if unknown := donated - {name for name, _ in source.inputs}:
+        raise FusileError(f"Cannot donate {sorted(unknown)}: the inputs are {[name for name, _ in source.inputs]}.")
+
+    def compile_variant(module: Module) -> Executable:
+        for instruction in module:
+            if isinstance(instruction.op, Custom):
+                instruction.op.overwritable(*instruction.input_shapes)  # refuses a second alias on every target
+        if not _may_start_over(module):
+            for name in donated:
+                parameter = module.parameters[name]
+                assert isinstance(parameter.op, Parameter)
+                parameter.op = replace(parameter.op, donated=True)
+        return compile_module(target, module)
+
+    return Engine(source, with_shapes(source.inputs, shapes or {}), compile_variant)
+
+
+def _may_start_over(module: Module) -> bool:
+    """A guess that fails midway hands the call to another variant, which needs the inputs intact."""
+    return any(at.op.binds or isinstance(at.op, Inspection | ControlOp) for at in module)

@@ -1,0 +1,1 @@
+"""The `fusile` command."""

@@ -1,0 +1,209 @@
+"""Walking a graph, node by node, to build a program."""
+
+from __future__ import annotations
+
+import importlib
+import pkgutil
+from collections import ChainMap
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from fusile.errors import FusileError
+from fusile.frontend import operators, reader
+from fusile.frontend.graph import AttributeReference, Function, Graph, Model, Node
+from fusile.frontend.registry import find_importer
+from fusile.frontend.site import Site, Subgraph
+from fusile.frontend.value import Value, apply, constant, from_sizes
+from fusile.ir.dtypes import Array
+from fusile.ir.evaluate import evaluate, evaluate_constant
+from fusile.ir.guards import NeedsExample, WrongGuess
+from fusile.ir.inputs import TensorInfo
+from fusile.ir.module import Instruction, Module, Origin
+from fusile.ir.op import make_op
+from fusile.ir.program import Program
+from fusile.ir.shape import Dims, Shape
+from fusile.ops.custom import is_registered
+
+MAX_NESTING = 32  # of subgraphs and functions together
+
+for _family in pkgutil.iter_modules(operators.__path__):
+    importlib.import_module(f"{operators.__name__}.{_family.name}")
+
+
+def import_model(
+    model: Model,
+    inputs: Sequence[TensorInfo],
+    pinned: Mapping[str, int] | None = None,
+    example: Sequence[Any] | None = None,
+) -> Program:
+    """The model as a program that takes `inputs`.
+
+    `pinned` fixes sizes that depend on data. `example` holds one call's inputs, for values that decide a rank or
+    an axis; without it, such a value raises NeedsExample.
+    """
+    program = Program()
+    scope = Scope(model, program.main, model.opsets, pinned or {}, example)
+    values = [Value(program.main.add_parameter(name, shape)) for name, shape in inputs]
+    scope.finish(scope.run(model.graph, values))
+    program.output_names = [name for name, _ in model.graph.outputs]
+    return program
+
+
+def check_supported(model: Model) -> None:
+    if missing := unsupported_operators(model):
+        raise FusileError(f"The model needs operators that Fusile lacks: {', '.join(missing)}.")
+
+
+def unsupported_operators(model: Model) -> list[str]:
+    def missing(graph: Graph, opsets: Mapping[str, int]) -> Iterator[str]:
+        for node in graph.all_nodes():
+            opset = opsets.get(node.domain, 0)
+            if function := model.functions.get((node.domain, node.kind, node.overload)):
+                if function not in seen:
+                    seen.add(function)
+                    pending.append((function.body, {**opsets, **function.opsets}))
+            elif not (
+                _custom_name(node)
+                or find_importer(node.domain, node.kind, opset)
+                or (not node.domain and reader.has_standard_function(node.kind, opset))
+            ):
+                yield node.full_kind
+
+    seen: set[Function] = set()
+    pending, found = [(model.graph, model.opsets)], set[str]()
+    while pending:
+        found.update(missing(*pending.pop()))
+    return sorted(found)
+
+
+def _custom_name(node: Node) -> str | None:
+    return next(filter(is_registered, (node.full_kind, node.kind)), None) if node.domain else None
+
+
+@dataclass
+class Scope:
+    """The names of one graph or function body, and the module that its nodes go into."""
+
+    model: Model
+    module: Module
+    opsets: Mapping[str, int]
+    pinned: Mapping[str, int]
+    example: Sequence[Any] | None
+    read_sizes: dict[Instruction, Dims] = field(default_factory=dict)
+    values: ChainMap[str, Value | None] = field(default_factory=ChainMap)
+    attributes: Mapping[str, Any] = field(default_factory=dict)  # of the function call that is being expanded
+    origin: Origin | None = None  # of that call, if the function is ONNX's own
+    path: str = ""
+    depth: int = 0
+    outermost: bool = True
+
+    def run(self, graph: Graph, inputs: Sequence[Value | None], wanted: Sequence[bool] | None = None) -> list[Any]:
+        if self.depth > MAX_NESTING:
+            raise FusileError(f"subgraphs and functions are nested more than {MAX_NESTING} deep")
+        if wanted:
+            graph = graph.with_outputs(output for output, keep in zip(graph.outputs, wanted, strict=False) if keep)
+        self.values.update({name: constant(data) for name, data in graph.weights.items()})
+        self.values.update(
+            {name: inputs[at] if at < len(inputs) else None for at, (name, _) in enumerate(graph.inputs)}
+        )
+        for node in graph.schedule:
+            self._import(node)
+        results = (self._lookup(name) for name, _ in graph.outputs)
+        return [next(results, None) if keep else None for keep in wanted] if wanted else list(results)
+
+    def finish(self, results: Sequence[Value]) -> None:
+        self.module.add_return([self.module.insert(result.instruction) for result in results])
+        self.module.remove_unread()
+
+    def _lookup(self, name: str) -> Value | None:
+        if name and name not in self.values:
+            raise FusileError(f"No node, input or weight gives the tensor {name!r}")
+        return self.values[name] if name else None
+
+    def _import(self, node: Node) -> None:
+        attributes = {
+            key: self.attributes.get(value.name) if isinstance(value, AttributeReference) else value
+            for key, value in node.attributes.items()
+        }
+        node = replace(node, attributes={key: value for key, value in attributes.items() if value is not None})
+        site = Site(self, node, self.origin or node.origin, self.path + next(filter(None, node.outputs), ""))
+        try:
+            results = self._dispatch(site, [self._lookup(name) for name in node.inputs])
+            for index, name in enumerate(node.outputs):
+                if name:
+                    if (result := results[index] if index < len(results) else None) is None:
+                        raise FusileError(f"it has no output {index}")
+                    result = site.pin(result)
+                    self.values[name] = result if result.sizes is not None else site.emit(result)
+        except (NeedsExample, WrongGuess):
+            raise
+        except (FusileError, ValueError, TypeError, IndexError, KeyError, ArithmeticError) as error:
+            cause = str(error) if isinstance(error, FusileError) else f"it is malformed ({error})"
+            raise FusileError(cause if self.origin else f"{node.origin}: {cause.rstrip('.')}.") from error
+
+    def _dispatch(self, site: Site, inputs: list[Value | None]) -> Sequence[Value | None]:
+        node = site.node
+        if function := self.model.functions.get((node.domain, node.kind, node.overload)):
+            return self._call(site, function, inputs, self.origin)
+        if name := _custom_name(node):
+            settings = {
+                key: value.tolist() if isinstance(value, np.ndarray) else value
+                for key, value in node.attributes.items()
+            }
+            return [apply(make_op(name, **settings), *filter(None, inputs))]
+        if importer := find_importer(node.domain, node.kind, site.opset):
+            results = importer(site, inputs)
+            return [results] if isinstance(results, Value) else results
+        if not reader.has_standard_function(node.kind, site.opset):
+            raise FusileError(f"it needs the operator {node.kind}, which Fusile lacks")
+        shapes = [value.shape if value else None for value in inputs]
+        return self._call(site, reader.standard_function(node, site.opset, shapes), inputs, site.origin)
+
+    def _nested(self, site: Site, **changes: Any) -> Scope:
+        return replace(self, **{"path": f"{site.path}/", "depth": self.depth + 1, "values": ChainMap(), **changes})
+
+    def _call(self, site: Site, function: Function, inputs: list[Value | None], origin: Origin | None) -> list[Any]:
+        attributes = {**function.defaults, **site.node.attributes}
+        scope = self._nested(site, opsets={**self.opsets, **function.opsets}, attributes=attributes, origin=origin)
+        return scope.run(function.body, inputs, wanted=[bool(name) for name in site.node.outputs])
+
+    def inline(self, site: Site, graph: Graph, inputs: Sequence[Value]) -> list[Value]:
+        return self._nested(site, values=self.values.new_child()).run(graph, inputs)
+
+    def subgraph(self, site: Site, graph: Graph, inputs: Sequence[Shape]) -> Subgraph:
+        body = Subgraph(Module(), [])
+        label = f"{site.path}/{site.node.subgraphs.index(graph) if graph in site.node.subgraphs else ''}/"
+        scope = self._nested(site, module=body.module, read_sizes={}, outermost=False, path=label)
+
+        def parameter(shape: Shape) -> Value:
+            return Value(body.module.add_parameter(f"p{len(body.module.parameters)}", shape.as_standard()))
+
+        values = [parameter(shape) for shape in inputs]
+        for name in graph.captures:
+            outer = self._lookup(name)
+            if outer is None:
+                scope.values[name] = None
+            elif outer.data is not None:
+                scope.values[name] = constant(outer.data)
+            elif outer.symbolic is not None:
+                scope.values[name] = from_sizes(outer.symbolic, outer.dtype)
+            else:
+                scope.values[name] = parameter(outer.shape)
+                body.captures.append(outer)
+        scope.finish(scope.run(graph, values))
+        return body
+
+    def peek(self, instruction: Instruction) -> tuple[Array, bool]:
+        """The instruction's value, and whether another call may give another."""
+        if (data := evaluate_constant(instruction)) is not None:
+            return data, False
+        if not self.outermost:
+            raise FusileError("inside a subgraph, a value that decides a rank or an axis must be a constant")
+        if self.example is None:
+            raise NeedsExample(f"{instruction.describe()} decides a rank or an axis, but is known only in a call.")
+        seen: dict[bool, Any] = {}
+        evaluate(self.module, self.example, observe=lambda at, value: seen.setdefault(at is instruction, value))
+        return np.array(seen[True]), True

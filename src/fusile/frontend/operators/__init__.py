@@ -1,0 +1,1 @@
+"""One importer for each ONNX operator and opset, a family to a file. Every file here is loaded."""

@@ -1,0 +1,130 @@
+"""What an importer may ask about the node that it imports, beyond the inputs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from fusile.errors import FusileError
+from fusile.frontend.graph import Graph, Node
+from fusile.frontend.value import Value, apply
+from fusile.ir.builtins import Literal
+from fusile.ir.dims import Dim, Size, substitute
+from fusile.ir.dtypes import INT64, Array, is_integer
+from fusile.ir.guards import Guard
+from fusile.ir.module import Instruction, Module, Origin
+from fusile.ir.shape import Dims, Shape
+from fusile.ops.indexing import Concat
+from fusile.ops.pointwise import Convert
+from fusile.ops.sizes import Expect, ReadSize, Sizes
+from fusile.ops.views import Reshape
+
+if TYPE_CHECKING:
+    from fusile.frontend.importer import Scope
+
+
+@dataclass
+class Subgraph:
+    """A graph as a closed module: its parameters are the graph's inputs, and then one for each of `captures`."""
+
+    module: Module
+    captures: list[Value]
+
+
+@dataclass
+class Site:
+    scope: Scope
+    node: Node
+    origin: Origin
+    path: str  # tells this node from all others, and is the same in every variant
+    _fresh: list[Dim] = field(default_factory=list)
+
+    @property
+    def opset(self) -> int:
+        return self.scope.opsets[self.node.domain]
+
+    def wants(self, output: int) -> bool:
+        """Whether the node names this one of its outputs."""
+        return output < len(self.node.outputs) and bool(self.node.outputs[output])
+
+    def emit(self, value: Value) -> Value:
+        """Puts `value` into the module now. Needed only where order matters without a flow of data."""
+        self.scope.module.insert(value.instruction, origins=(self.origin,))
+        return value
+
+    def assume(self, guard: Guard) -> None:
+        """Relies on `guard`. A call that breaks it gets a variant with the guard's symbols fixed, or else an error."""
+        self.scope.module.assume(Guard(guard.left, guard.relation, guard.right, guard.complaint, str(self.origin)))
+
+    def fresh_size(self) -> Dim:
+        """A symbol for a size that depends on data. An operator must list it in `binds`."""
+        self._fresh.append(Dim(f"{self.path}#{len(self._fresh)}"))
+        return self._fresh[-1]
+
+    def pin(self, value: Value) -> Value:
+        """`value`, with those of the node's fresh sizes fixed that this variant is specialized for."""
+        pinned = {dim.name: self.scope.pinned[dim.name] for dim in self._fresh if dim.name in self.scope.pinned}
+        if not pinned or type(value.shape) is not Shape:
+            return value
+        for dim in self._fresh:
+            if dim.name in pinned and dim.symbol in value.shape.symbols:
+                self.assume(Guard(dim, "==", pinned[dim.name]))
+        return value.reshape(*(substitute(dim, pinned) for dim in value.dims))
+
+    def constant(self, value: Value) -> Array:
+        """The contents of `value`. If they can vary, this variant is compiled for those of the present call."""
+        if value.data is not None:
+            return value.data
+        data, varies = self.scope.peek(self.emit(value).instruction)
+        if varies:
+            self.emit(apply(Expect(Literal(data)), value))
+        return data
+
+    def sizes(self, value: Value) -> Dims:
+        """The integers in `value`. Those that depend on data become symbols, which the run reads."""
+        if value.sizes is not None:
+            return tuple(value.sizes.flat)
+        if value.data is not None:
+            return tuple(map(int, value.data.flat))
+        return self._sizes_in(value.instruction)
+
+    def _sizes_in(self, instruction: Instruction) -> Dims:
+        match instruction:
+            case Instruction(Literal(data)):
+                return tuple(map(int, data.flat))
+            case Instruction(Sizes(values)):
+                return values
+            case Instruction(Reshape(), [x]):
+                return self._sizes_in(x)
+            case Instruction(Convert(), [x]) if is_integer(x.dtype):
+                return self._sizes_in(x)
+            case Instruction(Concat(0), parts):
+                return tuple(size for part in parts for size in self._sizes_in(part))
+        if instruction not in self.scope.read_sizes:
+            count = instruction.shape.elements
+            if not isinstance(count, int):
+                count = self.constant(Value(instruction)).size
+            flat = Value(instruction).reshape(count)
+            flat = flat if is_integer(flat.dtype) else flat.astype(INT64)
+            self.scope.read_sizes[instruction] = tuple(self._read(flat.slice(0, at, at + 1)) for at in range(count))
+        return self.scope.read_sizes[instruction]
+
+    def _read(self, element: Value) -> Size:
+        """Guesses that the size is not negative, as it seldom is."""
+        symbol = self.fresh_size()
+        if (pinned := self.scope.pinned.get(symbol.name)) is not None:
+            self.emit(apply(Expect(Literal(element.like(pinned).data)), element.reshape()))  # type: ignore[arg-type]
+            return pinned
+        self.emit(apply(ReadSize(symbol), element.reshape()))
+        return symbol
+
+    def subgraph(self, graph: Graph, inputs: Sequence[Shape]) -> Subgraph:
+        """Imports a body whose inputs have these shapes."""
+        if len(inputs) != len(graph.inputs):
+            raise FusileError(f"its subgraph takes {len(graph.inputs)} inputs, not {len(inputs)}")
+        return self.scope.subgraph(self, graph, inputs)
+
+    def inline(self, graph: Graph, inputs: Sequence[Value] = ()) -> list[Value]:
+        """Imports a body right here, as for a branch that is known to be taken."""
+        return self.scope.inline(self, graph, inputs)

@@ -1,0 +1,1 @@
+"""What all targets share at run time."""

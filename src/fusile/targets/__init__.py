@@ -1,0 +1,49 @@
+"""The machines that a program can be compiled for. Each is a list of passes and a way to launch their result."""
+
+import importlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+from fusile.errors import FusileError
+from fusile.ir.module import Module
+from fusile.passes.runner import Pass, PassObserver, run_passes
+from fusile.runtime.executable import Executable
+
+TARGETS = ("cpu", "ref")
+
+
+@dataclass(frozen=True)
+class Options:
+    threads: int | None = None
+    validate: bool = False  # check the module after each pass
+    observe: PassObserver | None = None
+    progress: Callable[[str], None] = lambda activity: None
+
+
+class Target(Protocol):
+    options: Options
+
+    def passes(self) -> list[Pass]: ...
+
+    def load(self, module: Module) -> Executable:
+        """Makes runnable what the passes left."""
+
+
+def find_target(name: str, options: Options) -> Target:
+    if name not in TARGETS:
+        raise FusileError(f"There is no target {name!r}; choose from {list(TARGETS)}.")
+    target: Target = importlib.import_module(f"{__name__}.{name}").Target(options)
+    return target
+
+
+def compile_module(target: Target, module: Module) -> Executable:
+    """Consumes `module`."""
+
+    def observe(name: str, module: Module) -> None:
+        target.options.progress(f"running passes: {name}")
+        if target.options.observe:
+            target.options.observe(name, module)
+
+    run_passes(module, target.passes(), validate=target.options.validate, observe=observe)
+    return target.load(module)

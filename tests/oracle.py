@@ -1,0 +1,66 @@
+"""Building small ONNX models, and holding Fusile's results against ONNX Runtime's."""
+
+import numpy as np
+import onnx
+import onnx.parser
+import onnxruntime
+
+import fusile
+
+
+def parse_model(text, opset=21, weights=None):
+    """A model from ONNX's text form, without its header. `weights` become initializers."""
+    model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["" : {opset}, "com.microsoft" : 1]>\n{text}')
+    model.graph.initializer.extend(onnx.numpy_helper.from_array(data, name) for name, data in (weights or {}).items())
+    return model
+
+
+def node_model(kind, feeds, weights=None, *, inputs=None, outputs=1, opset=21, domain="", symbolic=True, **attributes):
+    """A model of one node, which reads the feeds and then the weights, unless `inputs` orders their names."""
+    weights = weights or {}
+    declared = [
+        onnx.helper.make_tensor_value_info(
+            name,
+            onnx.helper.np_dtype_to_tensor_dtype(data.dtype),
+            [f"{name}_{axis}" if symbolic and size > 1 else size for axis, size in enumerate(data.shape)],
+        )
+        for name, data in feeds.items()
+    ]
+    results = [f"y{index}" for index in range(outputs)]
+    node = onnx.helper.make_node(kind, inputs or [*feeds, *weights], results, domain=domain, **attributes)
+    initializers = [onnx.numpy_helper.from_array(np.asarray(data), name) for name, data in weights.items()]
+    graph = onnx.helper.make_graph([node], "g", declared, [onnx.ValueInfoProto(name=y) for y in results], initializers)
+    opsets = [onnx.helper.make_opsetid("", opset), onnx.helper.make_opsetid("com.microsoft", 1)]
+    return onnx.helper.make_model(graph, opset_imports=opsets, ir_version=10)
+
+
+def run_onnxruntime(model, feeds):
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.intra_op_num_threads, options.log_severity_level = 1, 4
+    return onnxruntime.InferenceSession(model.SerializeToString(), options).run(None, feeds)
+
+
+def assert_same(actual, expected, tolerance=1e-5):
+    """Equal in type and shape. Floats may differ by `tolerance`, relative to the largest finite one."""
+    if isinstance(expected, list):
+        assert len(actual) == len(expected)
+        for pair in zip(actual, expected, strict=True):
+            assert_same(*pair, tolerance)
+        return
+    assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
+    if "float" not in expected.dtype.name:
+        np.testing.assert_array_equal(actual, expected)
+        return
+    actual, expected = actual.astype(np.float64), expected.astype(np.float64)
+    scale = np.abs(expected[np.isfinite(expected)]).max(initial=1e-30)
+    np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance * scale)
+
+
+def assert_agrees(model, target, *calls, tolerance=1e-5):
+    """One engine gives ONNX Runtime's results for each dict of feeds. Returns the engine."""
+    engine = fusile.compile(model, target)
+    assert calls
+    for feeds in calls:
+        assert_same(engine.run(feeds), run_onnxruntime(model, feeds), tolerance)
+    return engine
