@@ -1,10 +1,12 @@
 """Operators that pick and join parts of tensors."""
 
+from itertools import accumulate, pairwise
+
 from fusile.errors import FusileError
 from fusile.frontend.registry import Ints, Sizes, imports
 from fusile.frontend.site import Site
 from fusile.frontend.value import Value, concat
-from fusile.ir.dims import Size, at_most, maximum, minimum
+from fusile.ir.dims import Size, at_most, ceil_divide, maximum, minimum
 from fusile.ir.guards import Guard
 
 _ENDLESS = 2**31 - 1  # exporters spell "to the end" as the largest int32 or int64
@@ -14,6 +16,19 @@ _ENDLESS = 2**31 - 1  # exporters spell "to the end" as the largest int32 or int
 def concat_(*parts: Value, axis: int) -> Value:
     filled = [part for part in parts if part.dims != (0,)] or parts[:1]  # PyTorch joins empty vectors to anything
     return concat(filled, axis)
+
+
+@imports("Split")
+def split_(site: Site, x: Value, split: Sizes = (), *, axis: int = 0, num_outputs: int | None = None) -> list[Value]:
+    count, size = len(site.node.outputs), x.dims[x.axis(axis)]
+    if (parts := len(split) or num_outputs or count) != count:
+        raise FusileError(f"it has {count} outputs for {parts} parts")
+    if num_outputs and not split:
+        ends = [*(minimum(ceil_divide(size, count) * part, size) for part in range(1, count)), size]
+    else:
+        ends = list(accumulate(split or [size // count] * count))
+        site.assume(Guard(ends[-1], "==", size, f"the parts add up to {{}}, but axis {axis} has size {{}}"))
+    return [x.slice(axis, start, end) for start, end in pairwise([0, *ends])]
 
 
 @imports("Gather")

@@ -1,0 +1,92 @@
+"""Operators that extend or crop the ends of axes."""
+
+from collections.abc import Callable
+
+from fusile.errors import FusileError
+from fusile.frontend.registry import Ints, Sizes, imports
+from fusile.frontend.site import Site
+from fusile.frontend.value import Value, apply, concat, constant, iota
+from fusile.ir.dims import Size, at_most, maximum, minimum
+from fusile.ir.dtypes import STRING
+from fusile.ir.guards import Guard
+from fusile.ir.op import normalize_axes
+from fusile.ops.pointwise import Remainder
+
+
+def _wrapped(places: Value, size: Size) -> Value:
+    """A negative remainder is as good, since an index may count from the end."""
+    return apply(Remainder(), places, places.like(size))
+
+
+def _reflected(places: Value, size: Size) -> Value:
+    period = maximum(2 * size - 2, 1)
+    phase = _wrapped(abs(places), period)
+    return phase.at_most(places.like(period) - phase)
+
+
+# For each mode, the indices that stand in for places outside an axis of some size.
+_STAND_INS: dict[str, Callable[[Value, Size], Value]] = {
+    "edge": lambda places, size: places.at_most(size - 1).at_least(0),
+    "reflect": _reflected,
+    "wrap": _wrapped,
+}
+
+
+def pad_axis(
+    x: Value, axis: int, before: Size, after: Size, mode: str = "constant", fill: Value | None = None
+) -> Value:
+    """Negative amounts crop, and they do so first. `fill` is a scalar, by default zero."""
+    length = before + x.dims[axis] + after
+    if at_most(before, 0) and at_most(after, 0):
+        return x if length == x.dims[axis] else x.slice(axis, -before, length - before)
+    start = minimum(maximum(-before, 0), x.dims[axis])
+    end = maximum(x.dims[axis] + minimum(after, 0), start)
+    if (start, end) != (0, x.dims[axis]):
+        x = x.slice(axis, start, end)
+    size, lead = x.dims[axis], minimum(maximum(before, 0), length)
+    trail = length - lead - size  # so that the parts add up to a plain `length`, whatever the signs
+
+    def border(first: Size, count: Size) -> Value:
+        if mode != "constant":
+            return x.gather(_STAND_INS[mode](iota(count) + first, size), axis)
+        value = fill or constant("" if x.dtype == STRING else 0, x.dtype)
+        return value.broadcast(*x.dims[:axis], count, *x.dims[axis + 1 :])
+
+    head = [border(-lead, lead)] if not at_most(before, 0) else []
+    tail = [border(size, trail)] if not at_most(after, 0) else []
+    return concat([*head, x, *tail], axis)
+
+
+@imports("Pad", since=11)
+def pad(
+    site: Site, x: Value, pads: Sizes, value: Value | None = None, axes: Ints | None = None, *, mode: str = "constant"
+) -> Value:
+    axes = tuple(range(x.rank)) if axes is None else normalize_axes(axes, x.rank)
+    if len(pads) != 2 * len(axes):
+        raise FusileError(f"{len(axes)} axes need {2 * len(axes)} pads, not {len(pads)}")
+    if mode != "constant" and mode not in _STAND_INS:
+        raise FusileError(f"the mode must be constant, {', '.join(_STAND_INS)}, not {mode!r}")
+    fill = value.reshape() if value and value.shape.elements != 0 else None
+    # The innermost axis goes first, so that the later joins move long runs.
+    for axis, before, after in sorted(zip(axes, pads, pads[len(axes) :], strict=False), reverse=True):
+        site.assume(Guard(-before - after, "<=", x.dims[axis], f"it cuts {{}} elements from axis {axis}, of size {{}}"))
+        x = pad_axis(x, axis, before, after, mode, fill)
+    return x
+
+
+@imports("Pad", since=2)
+def pad_by_attributes(site: Site, x: Value, *, pads: Ints, value: float = 0.0, mode: str = "constant") -> Value:
+    return pad(site, x, pads, x.like(value), mode=mode)
+
+
+@imports("CenterCropPad")
+def center_crop_pad(x: Value, shape: Sizes, *, axes: Ints | None = None) -> Value:
+    """Where the difference is odd, the far end gains or loses the extra element."""
+    axes = tuple(range(x.rank)) if axes is None else normalize_axes(axes, x.rank)
+    if len(shape) != len(axes):
+        raise FusileError(f"{len(axes)} axes need as many sizes, not {len(shape)}")
+    for axis, wanted in zip(axes, shape, strict=True):
+        growth = wanted - x.dims[axis]
+        before = maximum(growth, 0) // 2 - maximum(-growth, 0) // 2
+        x = pad_axis(x, axis, before, growth - before)
+    return x
