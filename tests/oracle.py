@@ -64,3 +64,10 @@ def assert_agrees(model, target, *calls, tolerance=1e-5):
     for feeds in calls:
         assert_same(engine.run(feeds), run_onnxruntime(model, feeds), tolerance)
     return engine
+
+
+def assert_compiled_once(model, target, *calls, tolerance=1e-5):
+    """`assert_agrees`, with one variant for all calls and, on a target that has kernels, no host step."""
+    engine = assert_agrees(model, target, *calls, tolerance=tolerance)
+    assert engine.variants == 1
+    assert target == "ref" or engine.host_steps == []

@@ -10,6 +10,14 @@ from fusile.ir.shape import Dims
 from fusile.ops.window import Convolution, MaxPool, SumPool
 
 
+def split_padding(total: Size, auto_pad: str) -> tuple[Size, Size]:
+    """The padding before and after an axis."""
+    if auto_pad not in ("SAME_UPPER", "SAME_LOWER"):
+        raise FusileError(f"auto_pad cannot be {auto_pad!r}")
+    before = total // 2 if auto_pad == "SAME_UPPER" else total - total // 2
+    return before, total - before
+
+
 class Geometry:
     """The attributes that place a window, with defaults filled in and automatic padding made explicit."""
 
@@ -19,13 +27,10 @@ class Geometry:
         self.spans = [(taps - 1) * gap + 1 for taps, gap in zip(window, self.dilations, strict=True)]
         self.before: list[Size] = list(pads[:rank] or (0,) * rank)
         self.after: list[Size] = list(pads[rank:] or (0,) * rank)
-        if auto_pad in ("SAME_UPPER", "SAME_LOWER"):
+        if auto_pad not in ("", "NOTSET", "VALID"):
             for axis, (size, span, stride) in enumerate(zip(self.spatial, self.spans, self.strides, strict=True)):
                 total = maximum(0, (ceil_divide(size, stride) - 1) * stride + span - size)
-                self.before[axis] = total // 2 if auto_pad == "SAME_UPPER" else total - total // 2
-                self.after[axis] = total - self.before[axis]
-        elif auto_pad not in ("", "NOTSET", "VALID"):
-            raise FusileError(f"auto_pad cannot be {auto_pad!r}")
+                self.before[axis], self.after[axis] = split_padding(total, auto_pad)
 
     @property
     def pads(self) -> Dims:
