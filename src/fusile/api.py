@@ -2,11 +2,9 @@
 
 import os
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 from typing import TYPE_CHECKING, TypeAlias
 
 from fusile.errors import FusileError
-from fusile.ir.builtins import Parameter
 from fusile.ir.module import Module
 from fusile.ir.op import ControlOp
 from fusile.ir.program import Program
@@ -85,11 +83,7 @@ def build_engine(
         for instruction in module:
             if isinstance(instruction.op, Custom):
                 instruction.op.overwritable(*instruction.input_shapes)  # refuses a second alias on every target
-        if not _may_start_over(module):
-            for name in donated:
-                parameter = module.parameters[name]
-                assert isinstance(parameter.op, Parameter)
-                parameter.op = replace(parameter.op, donated=True)
+        module.donate(() if _may_start_over(module) else donated)
         return compile_module(target, module)
 
     return Engine(source, with_shapes(source.inputs, shapes or {}), compile_variant)

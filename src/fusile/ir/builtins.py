@@ -113,9 +113,6 @@ class Element(Op, name="element"):
     def evaluate(self, results: tuple[Any, ...]) -> Any:
         return results[self.index]
 
-    def view_of(self, results: Shape) -> int:
-        return 0
-
 
 @dataclass(frozen=True)
 class Return(Op, name="return"):

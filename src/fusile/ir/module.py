@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -76,6 +76,12 @@ class Instruction:
     def aliased(self) -> Instruction | None:
         """The operand whose memory holds this instruction's result, as a view or by being overwritten."""
         return self.viewed if self.op.writes_into is None else self.inputs[self.op.writes_into]
+
+    def reading(self, *inputs: Instruction, op: Op | None = None) -> Instruction:
+        """A new instruction with these origins, on other operands or with another operator."""
+        twin = Instruction(op or self.op, inputs)
+        twin.origins = self.origins
+        return twin
 
     def describe(self) -> str:
         """What an error message calls this instruction."""
@@ -165,6 +171,11 @@ class Module:
     def seal(self) -> Instruction:
         """The return, which is made explicit if it was not."""
         return self._ending or self.add_return(self.results)
+
+    def donate(self, names: Collection[str]) -> None:
+        """Lets these parameters, and no others, be overwritten."""
+        for name, parameter in self.parameters.items():
+            parameter.op = Parameter(name, parameter.shape, donated=name in names)
 
     def assume(self, guard: Guard) -> None:
         if _undecided(guard):
@@ -260,6 +271,10 @@ class Module:
         for instruction in self:
             if instruction.module and not instruction.readers and not instruction.op.essential:
                 self.remove(instruction)
+
+    def after(self, instruction: Instruction) -> Instruction:
+        """The next instruction, as a place to insert before."""
+        return instruction._next
 
     def move(self, instruction: Instruction, before: Instruction) -> None:
         _unlink(instruction)

@@ -1,6 +1,6 @@
 """The operators of a lowered program, in which every buffer is explicit."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +10,7 @@ from fusile.ir.dtypes import Array
 from fusile.ir.evaluate import read_only
 from fusile.ir.guards import Guard
 from fusile.ir.op import Op, Wrapper
+from fusile.ir.region import Region
 from fusile.ir.shape import Shape
 
 
@@ -79,9 +80,11 @@ class InPlace(Wrapper, name="inplace"):
         return self.operand
 
 
+@dataclass(frozen=True)
 class Join(Op, name="join"):
-    """`join(buffer, *parts)`: the buffer, once the kernels that write its parts have run."""
+    """`join(buffer, *parts)`: the buffer, once the kernels that write its parts along `axis` have run."""
 
+    axis: int
     pure = False
 
     def infer(self, buffer: Shape, *parts: Shape) -> Shape:
@@ -92,6 +95,9 @@ class Join(Op, name="join"):
 
     def view_of(self, buffer: Shape, *parts: Shape) -> int:
         return 0
+
+    def backward_region(self, operand: int, region: Region, inputs: Sequence[Shape]) -> Region:
+        return region if operand == 0 else super().backward_region(operand, region, inputs)
 
 
 class CopyToDevice(Op, name="copy_to_device"):

@@ -1,1 +1,40 @@
 """Transformations of a module, a pass to a file. A pass is a function that edits the module it is given."""
+
+from fusile.passes.adjust_allocation import adjust_allocation
+from fusile.passes.allocation_model import AllocationModel
+from fusile.passes.auto_contiguous import auto_contiguous
+from fusile.passes.choose_layouts import choose_layouts
+from fusile.passes.eliminate_concat import eliminate_concat
+from fusile.passes.eliminate_contiguous import eliminate_contiguous
+from fusile.passes.fold_constants import fold_constants
+from fusile.passes.fuse import fuse
+from fusile.passes.inplace import inplace
+from fusile.passes.lowering import lowering
+from fusile.passes.merge_common import merge_common_subexpressions
+from fusile.passes.plan_memory import plan_memory
+from fusile.passes.replace_allocate import replace_allocate
+from fusile.passes.rewrite_quantization import rewrite_quantization
+from fusile.passes.runner import eliminate_dead_code, run_passes
+from fusile.passes.simplify import simplify
+from fusile.passes.specialize import specialize
+
+__all__ = [
+    "AllocationModel",
+    "adjust_allocation",
+    "auto_contiguous",
+    "choose_layouts",
+    "eliminate_concat",
+    "eliminate_contiguous",
+    "eliminate_dead_code",
+    "fold_constants",
+    "fuse",
+    "inplace",
+    "lowering",
+    "merge_common_subexpressions",
+    "plan_memory",
+    "replace_allocate",
+    "rewrite_quantization",
+    "run_passes",
+    "simplify",
+    "specialize",
+]

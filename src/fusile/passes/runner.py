@@ -16,6 +16,11 @@ class PassFailure(AssertionError):
     """A pass broke the program. That is a bug in the pass."""
 
 
+def eliminate_dead_code(module: Module) -> None:
+    """Drops what no result depends on. Parameters stay."""
+    module.remove_unread()
+
+
 def pass_name(step: Pass) -> str:
     return pass_name(step.func) if isinstance(step, partial) else step.__name__
 
@@ -24,7 +29,7 @@ def run_passes(
     module: Module, passes: Iterable[Pass], *, validate: bool = False, observe: PassObserver | None = None
 ) -> None:
     """Runs the passes with dead code removed between them. `observe` sees the module after each."""
-    module.remove_unread()
+    eliminate_dead_code(module)
     for step in passes:
         try:
             step(module)
@@ -36,6 +41,6 @@ def run_passes(
             if not isinstance(error, FusileError):
                 error.add_note(f"Raised in the pass {pass_name(step)!r}.")
             raise
-        module.remove_unread()
+        eliminate_dead_code(module)
         if observe:
             observe(pass_name(step), module)

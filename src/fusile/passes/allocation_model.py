@@ -1,0 +1,20 @@
+"""What the lowering passes need to know of a target."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from fusile.ir.module import Instruction
+
+
+def _plain_numbers(at: Instruction) -> bool:
+    return at.op.pure and not at.op.binds and all(shape.is_numeric for shape in (at.shape, *at.input_shapes))
+
+
+@dataclass(frozen=True)
+class AllocationModel:
+    space: str = "host"  # where the target's buffers live
+    offload_copy: bool = False  # whether parameters and results are copied between the host and that space
+    has_kernel: Callable[[Instruction], bool] = _plain_numbers  # other instructions allocate their own results
+
+
+HOST = AllocationModel()

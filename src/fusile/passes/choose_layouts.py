@@ -1,0 +1,42 @@
+"""Deciding in which order the axes of computed tensors lie in memory."""
+
+from dataclasses import replace
+
+from fusile.ir.module import Instruction, Module
+from fusile.ops.matmul import MatMul
+from fusile.ops.pointwise import Layout, Pointwise
+from fusile.ops.views import Reshape, Transpose
+from fusile.ops.window import Windowed, channels_last
+from fusile.passes.rewriting import rewrite, rule
+
+
+def with_channels_last(x: Instruction) -> Instruction:
+    return x if x.dims[1] == 1 or x.shape.strides[1] == 1 else Layout(channels_last(x.shape.rank))(x)
+
+
+@rule(Windowed)
+def slide_over_channels_last(at: Instruction) -> Instruction | None:
+    """Channels are then the vectors of a pool, and the contiguous depth of a convolution."""
+    assert isinstance(at.op, Windowed)
+    if at.op.channels_last:
+        return None
+    return replace(at.op, channels_last=True)(with_channels_last(at.inputs[0]), *at.inputs[1:])
+
+
+@rule(Reshape)
+def produce_transposed(at: Instruction) -> Instruction | None:
+    """Instead of being copied after a transpose, a tensor is written in the order that the reshape needs.
+
+    Its fastest axis must stay the same, or the producer could no longer store whole vectors.
+    """
+    match at:
+        case Instruction(Reshape(), [Instruction(Transpose(order), [x]) as turned]) if not at.viewed:
+            fusible = isinstance(x.op, MatMul | Pointwise) and len(x.readers) == len(turned.readers) == 1
+            if fusible and order[-1] == x.shape.order[-1] and not isinstance(x.op, Layout):
+                return at.op(turned.reading(Layout(order)(x)))
+    return None
+
+
+def choose_layouts(module: Module) -> None:
+    """States each choice as a `layout` copy, which `fuse` then merges into the producer."""
+    rewrite(module, [slide_over_channels_last, produce_transposed])

@@ -1,0 +1,68 @@
+"""Letting producers write straight into a concatenation."""
+
+from dataclasses import replace
+
+from fusile.ir.builtins import Allocate
+from fusile.ir.module import Instruction, Module, ancestors
+from fusile.ops.indexing import Concat
+from fusile.ops.memory import Join, Lowered
+from fusile.ops.pointwise import Contiguous
+from fusile.ops.views import Slice
+from fusile.passes.relayout import tolerates
+
+
+def eliminate_concat(module: Module) -> None:
+    """Each part's kernel gets a slice of the concat's buffer. A part that cannot move there is copied.
+
+    Later concats go first, so that one which is itself a part passes the slice on to its own parts.
+    """
+    module.seal()
+    plan = _Plan(module)
+    concats = [(at, at.op.op) for at in module if isinstance(at.op, Lowered) and isinstance(at.op.op, Concat)]
+    slots = {}
+    for at, concat in reversed(concats):
+        *parts, buffer = at.inputs
+        starts = concat.starts([part.shape for part in parts])
+        slots[at] = [
+            Slice((concat.axis,), (starts[index],), (starts[index + 1],))(buffer) for index in range(len(parts))
+        ]
+        for part, slot in zip(parts, slots[at], strict=True):
+            if plan.can_write_into(slot, part):
+                plan.redirect(part, slot)
+    for at, concat in concats:
+        *parts, buffer = at.inputs
+        for index, slot in enumerate(slots[at]):
+            if not slot.module:
+                parts[index] = Lowered(Contiguous(), pinned=True)(parts[index], slot)
+        module.substitute(at, Join(concat.axis)(buffer, *parts))
+
+
+class _Plan:
+    def __init__(self, module: Module) -> None:
+        self.module = module
+        self.place = {at: index for index, at in enumerate(module)}
+        self.bound_at = {dim.symbol: index for at, index in self.place.items() for dim in at.op.binds}
+
+    def can_write_into(self, slot: Instruction, part: Instruction) -> bool:
+        if not isinstance(part.op, Lowered) or not isinstance(part.inputs[-1].op, Allocate):
+            return False
+        fastest = [axis for axis in part.shape.order if part.dims[axis] != 1][-1:]
+        if any(slot.shape.strides[axis] != 1 for axis in fastest):
+            return False  # the kernel would have to scatter its vectors
+        symbols = (symbol for view in ancestors(slot) for symbol in view.op.symbols)
+        if any(self.bound_at.get(symbol, -1) > self.place[part] for symbol in symbols):
+            return False  # the buffer's size is not known by then
+        moved = {at: [slot.shape if x is part else x.shape for x in at.inputs] for at in part.readers}
+        return tolerates(moved, self.place, settled=True)
+
+    def redirect(self, part: Instruction, slot: Instruction) -> None:
+        assert isinstance(part.op, Lowered)
+        own = part.inputs[-1]
+        for view in ancestors(slot.inputs[0]):
+            if self.place[view] > self.place[own]:
+                self.module.move(view, before=own)
+                self.place[view] = self.place[own]
+        self.place[self.module.insert(slot, before=own)] = self.place[own]
+        part.op = replace(part.op, pinned=True)
+        self.module.set_inputs(part, [*part.inputs[:-1], slot])
+        self.module.remove(own)

@@ -1,0 +1,27 @@
+"""Computing at compile time what depends on literals alone."""
+
+from fusile.ir.builtins import Literal
+from fusile.ir.evaluate import evaluate_constant, fold
+from fusile.ir.module import Instruction, Module
+from fusile.ir.op import Op
+from fusile.ops.views import Broadcast
+from fusile.passes.rewriting import constant_data, rewrite, rule
+
+_SMALL = 1 << 16  # elements
+
+
+@rule(Op)
+def fold_constant(at: Instruction) -> Instruction | None:
+    """A result far larger than its operands stays an instruction: it is cheaper to compute than to store."""
+    if isinstance(at.op, Literal | Broadcast) or at.op.binds or not isinstance(elements := at.shape.elements, int):
+        return None
+    known = [
+        data for operand in at.inputs if not operand.shape.dynamic and (data := constant_data(operand)) is not None
+    ]
+    if len(known) < len(at.inputs) or elements > max(_SMALL, 4 * sum(data.size for data in known)):
+        return None
+    return fold(at, [evaluate_constant(operand) for operand in at.inputs])
+
+
+def fold_constants(module: Module) -> None:
+    rewrite(module, [fold_constant])

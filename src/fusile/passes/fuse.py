@@ -1,0 +1,129 @@
+"""Grouping instructions into kernels.
+
+A group has one result. It is an anchor with the pointwise chain that follows it, or else any mix of pointwise
+operators and reductions that share one iteration space and one set of reduced axes.
+"""
+
+import heapq
+from collections.abc import Callable, Sequence
+
+from fusile.ir.builtins import Literal
+from fusile.ir.module import Instruction, Module
+from fusile.ir.shape import Dims, Order
+from fusile.ops.fused import Fused
+from fusile.ops.matmul import Anchor
+from fusile.ops.pointwise import Contiguous, Layout, Pointwise
+from fusile.ops.reduce import Reduce
+
+MAX_GROUP = 64  # instructions; a longer chain gains nothing, and LLVM's time grows faster than its length
+
+
+def fuse(module: Module, fusible: Callable[[Instruction], bool] = lambda at: at.shape.is_numeric) -> None:
+    """`fusible` tells which instructions the target can generate code for."""
+    module.seal()
+    place = {at: index for index, at in enumerate(module)}
+    free = {at for at in place if isinstance(at.op, Anchor | Pointwise | Reduce) and fusible(at)}
+    groups: list[list[Instruction]] = []
+
+    def claim(group: list[Instruction]) -> None:
+        free.difference_update(group)
+        groups.append(group)
+
+    for at in place:
+        if at in free and isinstance(at.op, Anchor):
+            claim(_with_epilogue(at, free, place))
+    for at in reversed(place):
+        if at in free:
+            claim(_with_producers(at, free, place))
+    for group in groups:
+        if len(group) > 1:
+            module.substitute(group[-1], fused(group))
+
+
+def _extent(dims: Dims) -> tuple[bool, ...]:
+    """Which axes have more than one element. Between an operand and its reader, that tells who broadcasts."""
+    return tuple(dim != 1 for dim in dims)
+
+
+def _with_epilogue(anchor: Instruction, free: set[Instruction], place: dict[Instruction, int]) -> list[Instruction]:
+    """The longest run of pointwise readers after which only one value is still needed."""
+    group, best = [anchor], 1
+    waiting = set(anchor.readers)
+    while waiting and len(group) < MAX_GROUP:
+        waiting.remove(reader := min(waiting, key=place.__getitem__))
+        if reader not in free or not isinstance(reader.op, Pointwise) or _extent(reader.dims) != _extent(anchor.dims):
+            break
+        if (order := _stated_order(reader)) and order[-1] != anchor.shape.order[-1]:
+            break  # the anchor could not store whole vectors
+        group.append(reader)
+        if not waiting:
+            best = len(group)
+        waiting.update(reader.readers)
+    return group[:best]
+
+
+def _with_producers(root: Instruction, free: set[Instruction], place: dict[Instruction, int]) -> list[Instruction]:
+    """`root`, and the instructions before it that only the group reads and that fit its loops."""
+    members: dict[Instruction, None] = {}
+    full, row = _extent(root.dims), None  # `row` is the extent of a reduction's result
+    space = root.dims
+    candidates = [(-place[root], root)]
+    seen = {root}
+    while candidates and len(members) < MAX_GROUP:
+        _, at = heapq.heappop(candidates)
+        if at is not root and not all(reader in members for reader in at.readers):
+            continue
+        extent = _extent(at.dims)
+        if isinstance(at.op, Reduce):
+            before = at.inputs[0].dims
+            if row is None and extent == full:
+                space, full = before, _extent(before)  # all members so far work on the reduced result
+            elif row not in (None, extent) or _extent(before) != full or any(before[a] != space[a] for a in at.op.axes):
+                continue
+            row = extent
+        elif extent != full:
+            if len(extent) != len(full) or row not in (None, extent):
+                continue
+            if not _follows_reduction(at, full, free):
+                continue  # fusing it would compute it again for each element that it is broadcast to
+            row = extent
+        members[at] = None
+        for operand in set(at.inputs) & free - seen:
+            seen.add(operand)
+            heapq.heappush(candidates, (-place[operand], operand))
+    return list(members)[::-1]
+
+
+def _follows_reduction(at: Instruction, full: tuple[bool, ...], free: set[Instruction]) -> bool:
+    """Whether `at` is a few pointwise steps away from a reduction over the space."""
+    frontier = {at}
+    for _ in range(8):
+        frontier = {x for step in frontier for x in step.inputs if x in free and _extent(x.dims) == _extent(at.dims)}
+        if any(isinstance(x.op, Reduce) and _extent(x.inputs[0].dims) == full for x in frontier):
+            return True
+    return False
+
+
+def _stated_order(at: Instruction) -> Order | None:
+    return at.shape.order if isinstance(at.op, Layout | Contiguous) else None
+
+
+def fused(group: Sequence[Instruction]) -> Instruction:
+    """One instruction that computes the group's last. Literals of one element move into its body."""
+    first, last = group[0], group[-1]
+    anchored = isinstance(first.op, Anchor)
+    outside = dict.fromkeys(operand for at in group for operand in at.inputs if operand not in group)
+    scalars = [x for x in outside if isinstance(x.op, Literal) and x.op.data.size == 1]
+    scalars = [x for x in scalars if not (anchored and x in first.inputs)]
+    operands = [x for x in outside if x not in scalars]
+    body = Module()
+    inner = {x: body.add_parameter(f"p{index}", x.shape.as_standard()) for index, x in enumerate(operands)}
+    for at in (*scalars, *group):
+        inner[at] = body.insert(at.op(*(inner[operand] for operand in at.inputs)))
+    body.seal()
+    order = first.shape.order if anchored else None
+    if any(isinstance(at.op, Reduce | Layout | Contiguous) for at in group):
+        order = last.shape.order
+    result = Fused(body, order)(*operands)
+    result.origins = tuple(dict.fromkeys(origin for at in group for origin in at.origins))
+    return result

@@ -1,0 +1,17 @@
+"""Common subexpression elimination."""
+
+from fusile.ir.module import Instruction, Module
+from fusile.ir.op import ControlOp, Op
+
+
+def merge_common_subexpressions(module: Module) -> None:
+    """Of equal pure instructions on equal operands, the first serves for all."""
+    module.seal()
+    first: dict[tuple[Op, tuple[Instruction, ...]], Instruction] = {}
+    for at in module:
+        if (
+            at.op.pure
+            and not isinstance(at.op, ControlOp)
+            and (kept := first.setdefault((at.op, at.inputs), at)) is not at
+        ):
+            module.substitute(at, kept)

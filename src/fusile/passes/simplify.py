@@ -1,0 +1,17 @@
+"""Bringing a program into its canonical form."""
+
+from fusile.ir.module import Module
+from fusile.passes.affine_rules import AFFINE_RULES
+from fusile.passes.algebra_rules import ALGEBRA_RULES
+from fusile.passes.fold_constants import fold_constant
+from fusile.passes.merge_common import merge_common_subexpressions
+from fusile.passes.rewriting import rewrite
+from fusile.passes.view_rules import VIEW_RULES
+
+
+def simplify(module: Module) -> None:
+    """Rewrites, folds constants and merges common subexpressions until nothing changes."""
+    while True:
+        merge_common_subexpressions(module)
+        if not rewrite(module, [fold_constant, *VIEW_RULES, *ALGEBRA_RULES, *AFFINE_RULES]):
+            return
