@@ -21,9 +21,9 @@ def check_index_type(indices: Shape) -> None:
         raise FusileError(f"indices must be int32 or int64, not {indices.dtype}")
 
 
-def check_indices(indices: Array, size: int, axis: int, operand: int = 1) -> None:
-    """An index may count from the end."""
-    outside = indices[(indices < -size) | (indices >= size)]
+def check_indices(indices: Array, size: int, axis: int, operand: int = 1, from_end: bool = True) -> None:
+    """With `from_end`, a negative index counts from the end."""
+    outside = indices[(indices < (-size if from_end else 0)) | (indices >= size)]
     if outside.size:
         raise OperandError(f"index {outside[0]} is outside axis {axis}, which has size {size}", operand)
 

@@ -6,10 +6,13 @@ from fusile.errors import FusileError
 from fusile.frontend.registry import Ints, Sizes, imports
 from fusile.frontend.site import Site
 from fusile.frontend.value import Value, concat
-from fusile.ir.dims import Size, at_most, ceil_divide, maximum, minimum
+from fusile.ir.dims import Size, at_most, ceil_divide, maximum, minimum, typical
 from fusile.ir.guards import Guard
+from fusile.ir.op import normalize_axes
+from fusile.ops.indexing import check_index_type
 
 _ENDLESS = 2**31 - 1  # exporters spell "to the end" as the largest int32 or int64
+_TINY = 2
 
 
 @imports("Concat")
@@ -33,32 +36,55 @@ def split_(site: Site, x: Value, split: Sizes = (), *, axis: int = 0, num_output
 
 @imports("Gather")
 def gather(site: Site, data: Value, indices: Value, *, axis: int = 0) -> Value:
-    size = data.dims[data.axis(axis)]
-    if indices.rank or indices.sizes is None:
+    check_index_type(indices.shape)
+    if indices.sizes is None or indices.sizes.size != 1:
         return data.gather(indices, axis)
-    index = indices.sizes.item()
-    complaint = f"index {index} is outside axis {axis}"
-    index = _from_front(site, index, size)
-    site.assume(Guard(0, "<=", index, complaint))
-    site.assume(Guard(index + 1, "<=", size, complaint + ", which has size {1}"))
-    return data.slice(axis, index, index + 1).squeeze(axis)
+    axis, index = data.axis(axis), indices.sizes.item()
+    size = data.dims[axis]
+    site.assume(Guard(-size, "<=", index, f"index {{1}} is outside axis {axis}, whose first index is {{0}}"))
+    site.assume(Guard(index, "<=", size - 1, f"index {{}} is outside axis {axis}, whose last index is {{}}"))
+    index += size * _is_negative(site, index)
+    return data.slice(axis, index, index + 1).reshape(*data.dims[:axis], *indices.dims, *data.dims[axis + 1 :])
 
 
-def _from_front(site: Site, index: Size, size: Size) -> Size:
-    """A negative index counts from the end. If the sign is open, this guesses from the symbols' factors."""
+def _is_negative(site: Site, index: Size) -> Size:
+    """1 or 0. The sign of `n - 1` or `1 - n` is guessed, which keeps sizes plain and is wrong only for a tiny `n`."""
     if at_most(index, -1):
-        return index + size
-    if at_most(index, 0) and index != 0:
+        return 1
+    if at_most(0, index):
+        return 0
+    if at_most(-_TINY, index) and typical(index) >= 0:
+        site.assume(Guard(0, "<=", index))
+        return 0
+    if at_most(index, _TINY) and typical(index) < 0:
         site.assume(Guard(index, "<=", -1))
-        return index + size
-    site.assume(Guard(0, "<=", index))
-    return index
+        return 1
+    return minimum(maximum(-index, 0), 1)
 
 
 def _clamped(site: Site, index: Size, size: Size, shift: int = 0) -> Size:
+    """`index` counted from the front, plus a `shift` of 0 or 1, and then held between 0 and `size`."""
     if isinstance(index, int) and abs(index) >= _ENDLESS and not isinstance(size, int):
         return size if index > 0 else 0
-    return minimum(maximum(_from_front(site, index, size) + shift, 0), size)
+    negative = _is_negative(site, index)
+    place = index + size * negative + shift
+    place = place if negative == 0 else maximum(place, 0)
+    return place if negative == 1 else minimum(place, size)
+
+
+def _sole_place(site: Site, start: Size, end: Size, size: Size) -> Size | None:
+    """Where a forward slice of one element lies, on the guess that it is there: only a plain 1 broadcasts."""
+    if not (at_most(_ENDLESS, end) if start == -1 else end == start + 1):
+        return None
+    place = start + size * (negative := _is_negative(site, start))
+    guards = [Guard(0, "<=", place), Guard(place + 1, "<=", size)]
+    if negative == 1 and start != -1:
+        guards.append(Guard(end, "<=", -1))  # an end of 0 is the front
+    if negative not in (0, 1) or any(guard.verdict() is False for guard in guards):
+        return None
+    for guard in guards:
+        site.assume(guard)
+    return place
 
 
 @imports("Slice")
@@ -66,16 +92,15 @@ def slice_(
     site: Site, x: Value, starts: Sizes, ends: Sizes, axes: Ints | None = None, steps: Ints | None = None
 ) -> Value:
     axes, steps = axes or tuple(range(len(starts))), steps or (1,) * len(starts)
-    for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
-        size = x.dims[x.axis(axis)]
+    if not len(starts) == len(ends) == len(axes) == len(steps):
+        raise FusileError("it needs one start, end and step for each axis")
+    for axis, start, end, step in zip(normalize_axes(axes, x.rank), starts, ends, steps, strict=True):
+        size = x.dims[axis]
         if step == 0:
             raise FusileError("a step cannot be 0")
-        if isinstance(start, int) and step > 0 and (end == start + 1 != 0 or (start == -1 and at_most(_ENDLESS, end))):
-            # A single element is likely to be there, and only a plain 1 broadcasts.
-            first = _from_front(site, start, size)
-            if Guard(max(start + 1, -start), "<=", size).verdict() is not False:
-                x = x.slice(axis, first, first + 1)
-                continue
+        if step > 0 and (place := _sole_place(site, start, end, size)) is not None:
+            x = x.slice(axis, place, place + 1)
+            continue
         if step > 0:
             start, end = _clamped(site, start, size), _clamped(site, end, size)
         else:

@@ -13,6 +13,11 @@ from fusile.ir.op import normalize_axes
 from fusile.ops.pointwise import Remainder
 
 
+def blank(like: Value) -> Value:
+    """Zero, or what stands for it in the type of `like`."""
+    return constant("" if like.dtype == STRING else 0, like.dtype)
+
+
 def _wrapped(places: Value, size: Size) -> Value:
     """A negative remainder is as good, since an index may count from the end."""
     return apply(Remainder(), places, places.like(size))
@@ -35,7 +40,7 @@ _STAND_INS: dict[str, Callable[[Value, Size], Value]] = {
 def pad_axis(
     x: Value, axis: int, before: Size, after: Size, mode: str = "constant", fill: Value | None = None
 ) -> Value:
-    """Negative amounts crop, and they do so first. `fill` is a scalar, by default zero."""
+    """Negative amounts crop, and they do so first. `fill` is a scalar, by default blank."""
     length = before + x.dims[axis] + after
     if at_most(before, 0) and at_most(after, 0):
         return x if length == x.dims[axis] else x.slice(axis, -before, length - before)
@@ -49,8 +54,7 @@ def pad_axis(
     def border(first: Size, count: Size) -> Value:
         if mode != "constant":
             return x.gather(_STAND_INS[mode](iota(count) + first, size), axis)
-        value = fill or constant("" if x.dtype == STRING else 0, x.dtype)
-        return value.broadcast(*x.dims[:axis], count, *x.dims[axis + 1 :])
+        return (fill or blank(x)).broadcast(*x.dims[:axis], count, *x.dims[axis + 1 :])
 
     head = [border(-lead, lead)] if not at_most(before, 0) else []
     tail = [border(size, trail)] if not at_most(after, 0) else []

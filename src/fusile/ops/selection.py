@@ -1,0 +1,118 @@
+"""Operators that choose elements by comparing them. They give indices, and a gather fetches the values."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from fusile.errors import FusileError
+from fusile.ir.dims import Dim, Size
+from fusile.ir.dtypes import BOOL, INT64, Array, is_float, working_type
+from fusile.ir.guards import Guard
+from fusile.ir.op import Op
+from fusile.ir.shape import Shape, TupleShape
+from fusile.ops.pointwise import number_type
+
+
+@dataclass(frozen=True)
+class TopIndices(Op, name="top_indices"):
+    """The indices of the `count` largest or smallest elements along `axis`, best first.
+
+    Of equal elements the earlier one comes first. NaN is larger than any number.
+    """
+
+    axis: int
+    count: Size
+    largest: bool = True
+
+    def infer(self, x: Shape) -> Shape:
+        number_type(x)
+        return Shape(INT64, [self.count if axis == self.axis else dim for axis, dim in enumerate(x.dims)])
+
+    def requires(self, x: Shape) -> Iterator[Guard]:
+        yield Guard(0, "<=", self.count, "it cannot choose {1} elements")
+        yield Guard(self.count, "<=", x.dims[self.axis], f"it cannot choose {{}} of the {{}} on axis {self.axis}")
+
+    def evaluate(self, x: Array) -> Array:
+        rows = np.moveaxis(x, self.axis, -1).astype(working_type(x.dtype), copy=False)
+        if self.largest:  # negating the elements instead would be wrong for integers and NaN
+            order = rows.shape[-1] - 1 - np.argsort(rows[..., ::-1], kind="stable")[..., ::-1]
+        else:
+            order = np.argsort(rows, kind="stable")
+        return np.moveaxis(order[..., : self.count], -1, self.axis)
+
+
+@dataclass(frozen=True)
+class UniqueRows(Op, name="unique_rows"):
+    """Groups a matrix's equal rows. The results are each group's first row, each row's group, and each group's size.
+
+    The groups are in the order of their values if `ascending`, and otherwise in that of their first rows.
+    """
+
+    count: Dim
+    ascending: bool = True
+
+    def infer(self, x: Shape) -> Shape:
+        if x.rank != 2:
+            raise FusileError(f"it takes a matrix, not {x}")
+        return TupleShape(*(Shape(INT64, [length]) for length in (self.count, x.dims[0], self.count)))
+
+    def evaluate(self, x: Array) -> tuple[Array, ...]:
+        # Ranks stand in for the elements, because NumPy compares whole rows only for some types.
+        ranks = np.unique(x.astype(working_type(x.dtype)).ravel(), return_inverse=True)[1].reshape(x.shape)
+        axis = None if x.shape[1] == 1 else 0
+        _, first, groups, sizes = np.unique(
+            ranks, return_index=True, return_inverse=True, return_counts=True, axis=axis
+        )
+        order = np.arange(first.size) if self.ascending else np.argsort(first)
+        return tuple(part.astype(INT64) for part in (first[order], np.argsort(order)[groups.ravel()], sizes[order]))
+
+    @property
+    def binds(self) -> tuple[Dim, ...]:
+        return (self.count,)
+
+
+@dataclass(frozen=True)
+class SuppressBoxes(Op, name="suppress_boxes"):
+    """`suppress_boxes(corners, scores, eligible, limit, threshold)`: rows of batch, class and box.
+
+    `corners` is [batch, box, 2, 2], the lower corner first; `scores` and `eligible` are [batch, class, box]. In each
+    class, up to `limit` boxes are chosen by score, but none whose intersection over union with one that was chosen
+    before exceeds `threshold`.
+    """
+
+    count: Dim
+
+    def infer(self, corners: Shape, scores: Shape, eligible: Shape, limit: Shape, threshold: Shape) -> Shape:
+        if (corners.dims[2:], scores.rank, limit.rank, threshold.rank) != ((2, 2), 3, 0, 0):
+            raise FusileError(f"it cannot take the boxes {corners}, the scores {scores}, {limit} and {threshold}")
+        if not is_float(corners.dtype) or (eligible.dtype, eligible.dims) != (BOOL, scores.dims):
+            raise FusileError(f"it takes floats and a boolean for each score, not {corners} and {eligible}")
+        return Shape(INT64, [self.count, 3])
+
+    def requires(self, corners: Shape, scores: Shape, *others: Shape) -> Iterator[Guard]:
+        yield Guard(corners.dims[0], "==", scores.dims[0], "there are {} batches of boxes, but {} of scores")
+        yield Guard(corners.dims[1], "==", scores.dims[2], "there are {} boxes, but {} scores")
+
+    def evaluate(self, corners: Array, scores: Array, eligible: Array, limit: Array, threshold: Array) -> Array:
+        chosen = []
+        for batch, label in np.argwhere(eligible.any(axis=2)):
+            waiting = np.flatnonzero(eligible[batch, label])
+            waiting = waiting[np.argsort(-scores[batch, label, waiting], kind="stable")]
+            for _ in range(limit):
+                if not waiting.size:
+                    break
+                best, waiting = waiting[0], waiting[1:]
+                chosen.append((batch, label, best))
+                waiting = waiting[~(_overlaps(corners[batch, best], corners[batch, waiting]) > threshold)]
+        return np.array(chosen, INT64).reshape(-1, 3)
+
+    @property
+    def binds(self) -> tuple[Dim, ...]:
+        return (self.count,)
+
+
+def _overlaps(box: Array, others: Array) -> Array:
+    """Intersection over union. Two boxes without area give NaN, which exceeds no threshold."""
+    shared = (np.minimum(box[1], others[:, 1]) - np.maximum(box[0], others[:, 0])).clip(min=0).prod(axis=1)
+    return np.asarray(shared / ((box[1] - box[0]).prod() + (others[:, 1] - others[:, 0]).prod(axis=1) - shared))
