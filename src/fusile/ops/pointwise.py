@@ -216,6 +216,17 @@ class Pow(Binary, name="pow"):
     domain = "floats"
 
 
+class IntegerPow(Binary, name="integer_pow"):
+    """Exact, and wraps like `mul`. A negative power is divided toward zero, like `div`."""
+
+    domain = "integers"
+
+    @staticmethod
+    def function(base: Array, exponent: Array) -> Any:
+        reciprocal = np.where(np.abs(base) == 1, np.power(base, exponent & 1), 0)
+        return np.where(exponent < 0, reciprocal, np.power(base, np.maximum(exponent, 0)))
+
+
 class Max(Binary, name="max"):
     """NaN wins, as in `min`, `clip` and `relu`."""
 
@@ -278,6 +289,20 @@ class Not(Bitwise, name="bit_not"):
     operand_counts = (1,)
 
 
+class ShiftLeft(Binary, name="shift_left"):
+    """A count that is negative, or not below the type's width, shifts every bit out."""
+
+    function = np.left_shift
+    domain = "integers"
+
+
+class ShiftRight(Binary, name="shift_right"):
+    """A signed type keeps its sign. Counts are as in `shift_left`."""
+
+    function = np.right_shift
+    domain = "integers"
+
+
 class Floor(FloatFunction, name="floor"):
     function = np.floor
 
@@ -304,12 +329,24 @@ class Log(FloatFunction, name="log"):
     function = np.log
 
 
+class Expm1(FloatFunction, name="expm1"):
+    function = np.expm1
+
+
+class Log1p(FloatFunction, name="log1p"):
+    function = np.log1p
+
+
 class Sin(FloatFunction, name="sin"):
     function = np.sin
 
 
 class Cos(FloatFunction, name="cos"):
     function = np.cos
+
+
+class Atan(FloatFunction, name="atan"):
+    function = np.arctan
 
 
 class Tanh(FloatFunction, name="tanh"):
