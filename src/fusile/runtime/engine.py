@@ -13,6 +13,7 @@ from fusile.ir.guards import Guard, NeedsExample, WrongGuess
 from fusile.ir.inputs import TensorInfo, bind_sizes, checked_inputs
 from fusile.ir.module import Module
 from fusile.ir.program import Program
+from fusile.ops.random import STREAMS, Streams
 from fusile.runtime.executable import Executable, Launch
 from fusile.runtime.signature import is_ranked, seen_in
 from fusile.runtime.sources import Source
@@ -64,6 +65,7 @@ class Engine:
         self._source, self._compile_module = source, compile_module
         self._variants: list[Variant] = []  # the last one used comes first
         self._compiling = threading.Lock()
+        self._random_streams: Streams = {}
         if all(is_ranked(shape) for _, shape in inputs):
             with suppress(NeedsExample):
                 program = source.build(inputs, {}, None)
@@ -78,6 +80,7 @@ class Engine:
     def run(self, inputs: Mapping[str, Any] | None = None) -> list[Any]:
         """The model's outputs, in its order, as new arrays."""
         values = checked_inputs(self.inputs, {} if inputs is None else inputs)
+        outer_streams = STREAMS.set(self._random_streams)
         try:
             known = self._variants
             for variant in known:
@@ -92,6 +95,8 @@ class Engine:
                 return self._run_new_variant(values)
         except MemoryError as error:
             raise FusileError(f"There is not enough memory for this call: {error}") from None
+        finally:
+            STREAMS.reset(outer_streams)
 
     def _run_new_variant(self, values: Sequence[Any]) -> list[Any]:
         """Fixes more and more symbols to this call's sizes, until no guess is wrong."""
