@@ -1,11 +1,13 @@
 """GGUF's block formats for weights. A block is a record of scales and of codes that are packed into bytes."""
 
 import math
+import tomllib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cache
+from importlib import resources
 from typing import Any, NamedTuple
 
-import ml_dtypes
 import numpy as np
 
 from fusile.errors import FusileError
@@ -26,6 +28,7 @@ class BlockFormat(NamedTuple):
 FORMATS: dict[str, BlockFormat] = {}
 
 _NONLINEAR = np.array([-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113], FLOAT32)
+_NUDGE = np.float32(0.125)
 _TWICE_FLOAT4 = np.array([0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12], FLOAT32)
 
 
@@ -55,7 +58,7 @@ class DequantizePacked(Op, name="dequantize_packed"):
         _, record, decode = FORMATS[self.format]
         blocks = np.ascontiguousarray(x).view(record)
         fields = (blocks[name].reshape(len(blocks), -1) for name in record.names or ())
-        values = decode(*(field if field.dtype == UINT8 else field.astype(FLOAT32) for field in fields))
+        values = decode(*(field if field.dtype.kind == "u" else field.astype(FLOAT32) for field in fields))
         return np.asarray(values).reshape(self.dims)
 
 
@@ -190,5 +193,78 @@ def _mxfp4(exponent: Array, data: Array) -> Any:
 
 @_format("nvfp4", 64, "4u1, 32u1")
 def _nvfp4(scales: Array, data: Array) -> Any:
-    magnitudes = np.nan_to_num((scales & 127).view(ml_dtypes.float8_e4m3fn).astype(FLOAT32))
-    return _spread(magnitudes / 2, 16) * _TWICE_FLOAT4[_codes(data, 4, 8)]
+    """A scale is a float with four bits of exponent and three of fraction. Its NaN counts as 0."""
+    exponent, fraction = (scales >> 3 & 15).astype(np.int32), (scales & 7).astype(FLOAT32)
+    halves = np.ldexp(np.where(exponent, fraction + 8, fraction), np.maximum(exponent, 1) - 11)
+    return _spread(np.where(scales == 127, 0, halves), 16) * _TWICE_FLOAT4[_codes(data, 4, 8)]
+
+
+@cache
+def _codebook(name: str) -> Array:
+    book = tomllib.loads(resources.files("fusile.ops").joinpath("block_codebooks.toml").read_text())[name]
+    return np.array([[book["levels"][int(digit)] for digit in entry] for entry in book["entries"].split()], FLOAT32)
+
+
+def _vectors(book: str, low: Array, high: Array | int = 0) -> Array:
+    """The entries of a codebook, end to end. `high` holds the bits of their indices from the ninth on."""
+    return _codebook(book)[low + 256 * np.asarray(high, np.int32)].reshape(len(low), -1)
+
+
+def _fields(words: Array, bits: int) -> Array:
+    """The four lowest fields of each word."""
+    return np.asarray(words[..., None] >> bits * np.arange(4) & 2**bits - 1).reshape(len(words), -1)
+
+
+def _signs(data: Array) -> Any:
+    return 1 - 2 * _codes(data, 1, 1)
+
+
+def _even_signs(sevens: Array) -> Any:
+    """Seven bits give eight signs, of which an even number is negative."""
+    return _signs((sevens | (np.bitwise_count(sevens) & 1) << 7).astype(UINT8))
+
+
+def _odd_multiples(scale: Array, factors: Array) -> Array:
+    """`scale` times 1, 3, 5 and so on, for each of the 256 elements."""
+    return _spread(scale * (2 * factors + 1).astype(FLOAT32), 256 // factors.shape[1])
+
+
+@_format("iq1_s", 256, "f2, 32u1, 8u2")
+def _iq1_s(scale: Array, low: Array, words: Array) -> Any:
+    nudges = _spread(np.where(words >> 15, -_NUDGE, _NUDGE), 32)
+    return _odd_multiples(scale, words >> 12 & 7) * (_vectors("iq1_s", low, _fields(words, 3)) + nudges)
+
+
+@_format("iq1_m", 256, "32u1, 16u1, 4u2")
+def _iq1_m(low: Array, nibbles: Array, words: Array) -> Any:
+    """The block's scale is a float16 that is spread over the top four bits of the words."""
+    scale = (words >> 12 << np.arange(0, 16, 4)).sum(1, np.uint16, keepdims=True).view(np.float16).astype(FLOAT32)
+    high = _codes(nibbles, 4, 1)
+    nudges = _spread(np.where(high >> 3, -_NUDGE, _NUDGE), 8)
+    return _odd_multiples(scale, _fields(words, 3)) * (_vectors("iq1_s", low, high & 7) + nudges)
+
+
+@_format("iq2_xxs", 256, "f2, 16u4")
+def _iq2_xxs(scale: Array, pairs: Array) -> Any:
+    indices, words = _fields(pairs[:, ::2], 8), pairs[:, 1::2]
+    return _odd_multiples(scale / 8, words >> 28) * _vectors("iq2_xxs", indices) * _even_signs(_fields(words, 7))
+
+
+@_format("iq2_xs", 256, "f2, 32u2, 8u1")
+def _iq2_xs(scale: Array, words: Array, factors: Array) -> Any:
+    return _odd_multiples(scale / 8, _codes(factors, 4, 1)) * _vectors("iq2_xs", words & 511) * _even_signs(words >> 9)
+
+
+@_format("iq2_s", 256, "f2, 32u1, 32u1, 8u1, 8u1")
+def _iq2_s(scale: Array, low: Array, signs: Array, high: Array, factors: Array) -> Any:
+    return _odd_multiples(scale / 8, _codes(factors, 4, 1)) * _vectors("iq2_s", low, _codes(high, 2, 1)) * _signs(signs)
+
+
+@_format("iq3_xxs", 256, "f2, 64u1, 8u4")
+def _iq3_xxs(scale: Array, indices: Array, words: Array) -> Any:
+    return _odd_multiples(scale / 4, words >> 28) * _vectors("iq3_xxs", indices) * _even_signs(_fields(words, 7))
+
+
+@_format("iq3_s", 256, "f2, 64u1, 8u1, 32u1, 4u1")
+def _iq3_s(scale: Array, low: Array, high: Array, signs: Array, factors: Array) -> Any:
+    return _odd_multiples(scale, _codes(factors, 4, 1)) * _vectors("iq3_s", low, _codes(high, 1, 1)) * _signs(signs)
