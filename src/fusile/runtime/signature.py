@@ -69,7 +69,8 @@ def seen_in(inputs: Sequence[TensorInfo], values: Sequence[Any], split_names: bo
 
 def _ranked(shape: Shape, value: Any) -> Shape:
     if isinstance(shape, SequenceShape):
-        return SequenceShape(_ranked(shape.parts[0], value[0] if value else None))
+        one_rank = len({item.ndim for item in value or ()}) == 1
+        return SequenceShape(_ranked(shape.parts[0], value[0])) if one_rank else shape
     if isinstance(shape, CompoundShape):
         return type(shape)(_ranked(shape.parts[0], value))
     if isinstance(shape, UnrankedShape):
