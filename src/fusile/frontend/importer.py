@@ -15,12 +15,13 @@ from fusile.errors import FusileError
 from fusile.frontend import operators, reader
 from fusile.frontend.graph import AttributeReference, Function, Graph, Model, Node
 from fusile.frontend.registry import find_importer
-from fusile.frontend.site import Site, Subgraph
-from fusile.frontend.value import Value, apply, constant, from_sizes
+from fusile.frontend.site import Site
+from fusile.frontend.subgraph import Subgraph
+from fusile.frontend.value import Value, apply, constant
 from fusile.ir.dtypes import Array
 from fusile.ir.evaluate import evaluate, evaluate_constant
 from fusile.ir.guards import NeedsExample, WrongGuess
-from fusile.ir.inputs import TensorInfo
+from fusile.ir.inputs import TensorInfo, bind_sizes
 from fusile.ir.module import Instruction, Module, Origin
 from fusile.ir.op import make_op
 from fusile.ir.program import Program
@@ -45,7 +46,7 @@ def import_model(
     an axis; without it, such a value raises NeedsExample.
     """
     program = Program()
-    scope = Scope(model, program.main, model.opsets, pinned or {}, example)
+    scope = Scope(model, inputs, program.main, model.opsets, pinned or {}, example)
     values = [Value(program.main.add_parameter(name, shape)) for name, shape in inputs]
     scope.finish(scope.run(model.graph, values))
     program.output_names = [name for name, _ in model.graph.outputs]
@@ -88,6 +89,7 @@ class Scope:
     """The names of one graph or function body, and the module that its nodes go into."""
 
     model: Model
+    signature: Sequence[TensorInfo]
     module: Module
     opsets: Mapping[str, int]
     pinned: Mapping[str, int]
@@ -170,38 +172,32 @@ class Scope:
         scope = self._nested(site, opsets={**self.opsets, **function.opsets}, attributes=attributes, origin=origin)
         return scope.run(function.body, inputs, wanted=[bool(name) for name in site.node.outputs])
 
-    def inline(self, site: Site, graph: Graph, inputs: Sequence[Value]) -> list[Value]:
-        return self._nested(site, values=self.values.new_child()).run(graph, inputs)
+    def inline(self, site: Site, graph: Graph, inputs: Sequence[Value], label: str) -> list[Value]:
+        return self._nested(site, values=self.values.new_child(), path=f"{site.path}/{label}/").run(graph, inputs)
 
-    def subgraph(self, site: Site, graph: Graph, inputs: Sequence[Shape]) -> Subgraph:
-        body = Subgraph(Module(), [])
-        label = f"{site.path}/{site.node.subgraphs.index(graph) if graph in site.node.subgraphs else ''}/"
-        scope = self._nested(site, module=body.module, read_sizes={}, outermost=False, path=label)
-
-        def parameter(shape: Shape) -> Value:
-            return Value(body.module.add_parameter(f"p{len(body.module.parameters)}", shape.as_standard()))
-
-        values = [parameter(shape) for shape in inputs]
-        for name in graph.captures:
-            outer = self._lookup(name)
-            if outer is None:
-                scope.values[name] = None
-            elif outer.data is not None:
-                scope.values[name] = constant(outer.data)
-            elif outer.symbolic is not None:
-                scope.values[name] = from_sizes(outer.symbolic, outer.dtype)
-            else:
-                scope.values[name] = parameter(outer.shape)
-                body.captures.append(outer)
-        scope.finish(scope.run(graph, values))
+    def subgraph(self, site: Site, inputs: Sequence[Shape], graph: Graph | None, label: str) -> Subgraph:
+        scope = replace(self, module=Module(), read_sizes={}, values=ChainMap(), outermost=False)
+        body = Subgraph(Site(scope, site.node, site.origin, f"{site.path}/{label}"))
+        for shape in inputs:
+            body.add_input(shape)
+        for name in graph.captures if graph else ():
+            scope.values[name] = (outer := self._lookup(name)) and body.capture(outer)
         return body
+
+    def input_sizes(self, site: Site) -> Mapping[str, int]:
+        """The values that the inputs' symbols have in the present call."""
+        if self.example is None:
+            raise NeedsExample(f"{site.origin} needs sizes that are known only in a call.")
+        sizes: dict[str, int] = {}
+        bind_sizes(self.signature, self.example, sizes)
+        return sizes
 
     def peek(self, instruction: Instruction) -> tuple[Array, bool]:
         """The instruction's value, and whether another call may give another."""
         if (data := evaluate_constant(instruction)) is not None:
             return data, False
         if not self.outermost:
-            raise FusileError("inside a subgraph, a value that decides a rank or an axis must be a constant")
+            raise FusileError("a value that decides a rank or an axis is known only while a subgraph runs")
         if self.example is None:
             raise NeedsExample(f"{instruction.describe()} decides a rank or an axis, but is known only in a call.")
         seen: dict[bool, Any] = {}

@@ -68,14 +68,16 @@ def _size(dim: onnx.TensorShapeProto.Dimension) -> Size:
     return Dim(None if dim.dim_param in _UNKNOWN_SIZES else dim.dim_param)
 
 
-def _shape(declared: onnx.TypeProto) -> Shape:
+def _shape(declared: onnx.TypeProto, contained: bool = False) -> Shape:
+    """Within a container, a dimension's name means nothing: each item has a size of its own."""
     if declared.HasField("sequence_type"):
-        return SequenceShape(_shape(declared.sequence_type.elem_type))
+        return SequenceShape(_shape(declared.sequence_type.elem_type, contained=True))
     if declared.HasField("optional_type"):
-        return OptionalShape(_shape(declared.optional_type.elem_type))
+        return OptionalShape(_shape(declared.optional_type.elem_type, contained=True))
     tensor = declared.tensor_type
     dtype = element_type(tensor.elem_type) if tensor.elem_type else STRING
-    return Shape(dtype, map(_size, tensor.shape.dim)) if tensor.HasField("shape") else UnrankedShape(dtype)
+    dims = [Dim() if contained and isinstance(size, Dim) else size for size in map(_size, tensor.shape.dim)]
+    return Shape(dtype, dims) if tensor.HasField("shape") else UnrankedShape(dtype)
 
 
 class _Reader:

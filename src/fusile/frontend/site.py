@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from fusile.errors import FusileError
+from fusile.frontend.conditions import deciding_symbols, guards_for_value, value_at
 from fusile.frontend.graph import Graph, Node
+from fusile.frontend.subgraph import Subgraph
 from fusile.frontend.value import Value, apply
 from fusile.ir.builtins import Literal
 from fusile.ir.dims import Dim, Size, substitute
 from fusile.ir.dtypes import INT64, Array, is_integer
-from fusile.ir.guards import Guard
-from fusile.ir.module import Instruction, Module, Origin
-from fusile.ir.shape import Dims, Shape
+from fusile.ir.guards import Guard, NeedsExample, WrongGuess
+from fusile.ir.inputs import UnrankedShape
+from fusile.ir.module import Instruction, Origin
+from fusile.ir.shape import Dims, Shape, TupleShape
+from fusile.ops.declared import Declared
 from fusile.ops.indexing import Concat
 from fusile.ops.pointwise import Convert
 from fusile.ops.sizes import Expect, ReadSize, Sizes
@@ -22,14 +26,6 @@ from fusile.ops.views import Reshape
 
 if TYPE_CHECKING:
     from fusile.frontend.importer import Scope
-
-
-@dataclass
-class Subgraph:
-    """A graph as a closed module: its parameters are the graph's inputs, and then one for each of `captures`."""
-
-    module: Module
-    captures: list[Value]
 
 
 @dataclass
@@ -62,6 +58,21 @@ class Site:
         self._fresh.append(Dim(f"{self.path}#{len(self._fresh)}"))
         return self._fresh[-1]
 
+    def declare(self, make: Callable[..., Declared], result: Shape, *operands: Value) -> Value:
+        """Applies an operator whose result has this shape. Each unnamed dimension of a tensor gets a fresh size."""
+        known = len(self._fresh)
+
+        def named(shape: Shape) -> Shape:
+            if isinstance(shape, TupleShape):
+                return TupleShape(*map(named, shape.parts))
+            if isinstance(shape, UnrankedShape):
+                raise FusileError("the rank of its result is not known")
+            if type(shape) is not Shape:
+                return shape
+            return Shape(shape.dtype, [self.fresh_size() if dim == Dim() else dim for dim in shape.dims])
+
+        return self.emit(apply(make(result=named(result), found=tuple(self._fresh[known:])), *operands))
+
     def pin(self, value: Value) -> Value:
         """`value`, with those of the node's fresh sizes fixed that this variant is specialized for."""
         pinned = {dim.name: self.scope.pinned[dim.name] for dim in self._fresh if dim.name in self.scope.pinned}
@@ -76,6 +87,10 @@ class Site:
         """The contents of `value`. If they can vary, this variant is compiled for those of the present call."""
         if value.data is not None:
             return value.data
+        if (names := deciding_symbols(value.instruction)) and names <= (sizes := self.scope.input_sizes(self)).keys():
+            for guard in guards_for_value(value.instruction, sizes):
+                self.assume(guard)
+            return value_at(value.instruction, sizes)
         data, varies = self.scope.peek(self.emit(value).instruction)
         if varies:
             self.emit(apply(Expect(Literal(data)), value))
@@ -119,12 +134,25 @@ class Site:
         self.emit(apply(ReadSize(symbol), element.reshape()))
         return symbol
 
-    def subgraph(self, graph: Graph, inputs: Sequence[Shape]) -> Subgraph:
-        """Imports a body whose inputs have these shapes."""
+    def subgraph(self, inputs: Sequence[Shape], graph: Graph | None = None, label: str = "") -> Subgraph:
+        """Begins a body whose inputs have these shapes. What `graph` reads from outside is captured at once."""
+        return self.scope.subgraph(self, inputs, graph, label)
+
+    def inline(self, graph: Graph, inputs: Sequence[Value] = (), label: str = "") -> list[Value]:
+        """Imports a graph right here. `label` tells apart several copies of it."""
         if len(inputs) != len(graph.inputs):
             raise FusileError(f"its subgraph takes {len(graph.inputs)} inputs, not {len(inputs)}")
-        return self.scope.subgraph(self, graph, inputs)
+        return self.scope.inline(self, graph, inputs, label)
 
-    def inline(self, graph: Graph, inputs: Sequence[Value] = ()) -> list[Value]:
-        """Imports a body right here, as for a branch that is known to be taken."""
-        return self.scope.inline(self, graph, inputs)
+    def closed(self, build: Callable[[str], list[Value]], label: str = "") -> list[Value] | None:
+        """The results of a control operator that `build` makes with the given label; None if it must be inlined.
+
+        That is so if ranks differ between branches or steps, if a body is invalid, or if a guess inside one failed.
+        """
+        label = f"{self.path}/{label}"
+        try:
+            return None if label in self.scope.pinned else build(label)
+        except (NeedsExample, WrongGuess):
+            raise
+        except FusileError:
+            return None

@@ -1,0 +1,180 @@
+"""Branches and loops. A body reads its parameters, and the symbols of the modules around it."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+
+from fusile.errors import FusileError, OperandError
+from fusile.ir.builtins import Parameter
+from fusile.ir.dims import Size
+from fusile.ir.dtypes import INT64, Array
+from fusile.ir.guards import Guard, WrongGuess
+from fusile.ir.module import Module
+from fusile.ir.op import Call, ControlOp, Op
+from fusile.ir.shape import Shape
+from fusile.ops.declared import Declared
+
+_LAST_RESORT = 2  # the engine fixes the suspects whose size is 0 or 1 before all others
+
+
+@dataclass(frozen=True, kw_only=True)
+class Control(Declared, ControlOp):
+    """If a guess fails inside a body, `label` joins the suspects. A variant that fixes it inlines the body."""
+
+    label: str = ""
+    pure = False  # a body may draw random numbers
+
+    @property
+    def modules(self) -> tuple[Module, ...]:
+        return tuple(value for value in self.attributes.values() if isinstance(value, Module))
+
+    def execute(self, call: Call, *inputs: Any, **_: Any) -> tuple[Any, ...]:
+        try:
+            return tuple(self.run(call, *inputs))
+        except WrongGuess as wrong:
+            if self.label:
+                wrong.suspects[self.label] = _LAST_RESORT
+            raise
+
+    def run(self, call: Call, *inputs: Any, **_: Any) -> Sequence[Any]:
+        raise NotImplementedError
+
+    def substituted(self, values: Mapping[str, Size]) -> Self:
+        """Sizes that a body cannot take are an error only when that body runs."""
+        values = {name: size for name, size in values.items() if all(name != dim.name for dim in self.found)}
+        changes: dict[str, Any] = {
+            key: _specialized(body, values) for key, body in self.attributes.items() if isinstance(body, Module)
+        }
+        return replace(self, result=self.result.substituted(values), **changes)
+
+
+@dataclass(frozen=True)
+class Fail(Op, name="fail"):
+    """Stands for a body that is invalid at the sizes which it was specialized for."""
+
+    message: str
+    pure = False
+
+    def infer(self) -> Shape:
+        return Shape(INT64)
+
+    def evaluate(self) -> Array:
+        raise WrongGuess(self.message)
+
+    @property
+    def essential(self) -> bool:
+        return True
+
+
+def _specialized(body: Module, values: Mapping[str, Size]) -> Module:
+    if not any(symbol.name in values for symbol in body.symbols):
+        return body
+    try:
+        return body.substituted(values)
+    except FusileError as error:
+        failing = Module()
+        for name, parameter in body.parameters.items():
+            failing.insert(Parameter(name, parameter.shape.substituted(values))())
+        failing.add_return([failing.add_instruction(Fail(str(error)))])
+        return failing
+
+
+@dataclass(frozen=True)
+class Branch(Control, name="branch"):
+    """`branch(condition, *operands of then, *operands of otherwise)`"""
+
+    then: Module
+    otherwise: Module
+
+    def run(self, call: Call, condition: Array, *operands: Any) -> Sequence[Any]:
+        split = len(self.then.parameters)
+        return call(self.then, operands[:split]) if condition else call(self.otherwise, operands[split:])
+
+
+@dataclass(frozen=True)
+class Iteration(Control):
+    """The body's results are the `carried` values for the next step, and then rows for the `stacked` results.
+
+    A stacked result has an operand too: the rows that come first. It gives the shape when no step is taken.
+    """
+
+    body: Module
+    carried: int = 0
+    stacked: int = 0
+
+    def _split(self, operands: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Array], Sequence[Any]]:
+        end = self.carried + self.stacked
+        return operands[: self.carried], operands[self.carried : end], operands[end:]
+
+    def _stacks(self, starts: Sequence[Array], steps: Sequence[Sequence[Array]], operand: int) -> Iterator[Array]:
+        """`operand` is the place of the first of `starts`."""
+        for index, start in enumerate(starts):
+            rows = [*start, *(step[index] for step in steps)]
+            if len(shapes := {np.shape(row) for row in rows}) > 1:
+                first, second = sorted(map(list, shapes))[:2]
+                raise OperandError(f"its steps give rows of two shapes, {first} and {second}", operand + index)
+            yield np.array(rows, start.dtype) if rows else start
+
+
+@dataclass(frozen=True)
+class Loop(Iteration, name="loop"):
+    """`loop(limit, proceed, *carried, *first rows, *captured)`: counts from `first` up to `limit`, while `proceed`.
+
+    The body maps `(count, *carried, *captured)` to `(proceed, *carried, *rows)`.
+    """
+
+    first: int = 0
+
+    def run(self, call: Call, limit: Array, proceed: Array, *operands: Any) -> Sequence[Any]:
+        carried, starts, captured = self._split(operands)
+        steps: list[Sequence[Array]] = []
+        for count in range(self.first, int(limit)):
+            if not proceed:
+                break
+            proceed, *results = call(self.body, [np.array(count, INT64), *carried, *captured])
+            carried = results[: self.carried]
+            if self.stacked:
+                steps.append(results[self.carried :])
+        return [*carried, *self._stacks(starts, steps, 2 + self.carried)]
+
+
+@dataclass(frozen=True)
+class Scan(Iteration, name="scan"):
+    """`scan(*carried, *first rows, *scanned, *captured)`: one step for each row of the `scanned` operands.
+
+    The body maps `(*carried, *rows of scanned, *captured)` to `(*carried, *rows)`.
+    """
+
+    scanned: int = 1
+
+    def requires(self, *inputs: Shape) -> Iterator[Guard]:
+        first, *others = self._split(inputs)[2][: self.scanned]
+        for other in others:
+            yield Guard(first.dims[0], "==", other.dims[0], "it cannot scan {} and {} rows together")
+
+    def run(self, call: Call, *operands: Any) -> Sequence[Any]:
+        carried, starts, rest = self._split(operands)
+        scanned, captured = rest[: self.scanned], rest[self.scanned :]
+        steps: list[Sequence[Array]] = []
+        for row in range(len(scanned[0])):
+            results = call(self.body, [*carried, *(x[row, ...] for x in scanned), *captured])
+            carried = results[: self.carried]
+            steps.append(results[self.carried :])
+        return [*carried, *self._stacks(starts, steps, self.carried)]
+
+
+@dataclass(frozen=True)
+class MapSequence(Control, name="map_sequence"):
+    """`map_sequence(*sequences, *captured)`: the body's results for each set of items, as sequences."""
+
+    body: Module
+    sequences: int = 1
+
+    def run(self, call: Call, *operands: Any) -> Sequence[Any]:
+        sequences, captured = operands[: self.sequences], operands[self.sequences :]
+        if len(lengths := {len(sequence) for sequence in sequences}) > 1:
+            raise OperandError(f"its sequences have the lengths {sorted(lengths)}")
+        steps = [call(self.body, [*items, *captured]) for items in zip(*sequences, strict=True)]
+        return [[step[index] for step in steps] for index in range(len(self.body.results))]
