@@ -10,7 +10,7 @@ from fusile.errors import FusileError
 from fusile.frontend.conditions import deciding_symbols, guards_for_value, value_at
 from fusile.frontend.graph import Graph, Node
 from fusile.frontend.subgraph import Subgraph
-from fusile.frontend.value import Value, apply
+from fusile.frontend.value import Value, apply, from_sizes
 from fusile.ir.builtins import Literal
 from fusile.ir.dims import Dim, Size, substitute
 from fusile.ir.dtypes import INT64, Array, is_integer
@@ -119,7 +119,7 @@ class Site:
         if instruction not in self.scope.read_sizes:
             count = instruction.shape.elements
             if not isinstance(count, int):
-                count = self.constant(Value(instruction)).size
+                count = int(self.constant(from_sizes(count)))
             flat = Value(instruction).reshape(count)
             flat = flat if is_integer(flat.dtype) else flat.astype(INT64)
             self.scope.read_sizes[instruction] = tuple(self._read(flat.slice(0, at, at + 1)) for at in range(count))
