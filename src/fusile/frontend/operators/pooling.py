@@ -2,11 +2,12 @@
 
 from fusile.frontend.operators.normalization import raised, root, widened
 from fusile.frontend.operators.windows import Geometry
-from fusile.frontend.registry import Ints, imports
+from fusile.frontend.registry import Ints, Sizes, imports
 from fusile.frontend.site import Site
-from fusile.frontend.value import Value, constant, iota, where
+from fusile.frontend.value import Value, apply, constant, iota, where
 from fusile.ir.dims import product
 from fusile.ir.dtypes import INT64
+from fusile.ops.scatter import Scatter
 from fusile.ops.window import MaxPool, SumPool
 
 
@@ -102,3 +103,14 @@ def global_max_pool(x: Value) -> Value:
 @imports("GlobalLpPool", since=2)
 def global_lp_pool(x: Value, *, p: int = 2) -> Value:
     return root(raised(widened(x), p).sum(*range(2, x.rank)), p).astype(x.dtype)
+
+
+@imports("MaxUnpool", since=9)
+def max_unpool(
+    x: Value, indices: Value, output_shape: Sizes = (), *, kernel_shape: Ints, pads: Ints = (), strides: Ints = ()
+) -> Value:
+    at = Geometry(x.dims[2:], kernel_shape, pads=pads, strides=strides)
+    axes = zip(at.spatial, at.strides, at.window, at.before, at.after, strict=True)
+    spatial = [(size - 1) * stride + taps - before - after for size, stride, taps, before, after in axes]
+    dims = output_shape or (*x.dims[:2], *spatial)
+    return apply(Scatter(from_end=False), x.like(0).broadcast(product(dims)), x, indices).reshape(*dims)
