@@ -58,7 +58,7 @@ class Pick(Op, name="pick"):
         return _coordinate_guards(coordinates)
 
     def evaluate(self, data: Array, *coordinates: Array) -> Array:
-        return data[_checked(data, coordinates, 1, self.from_end)]
+        return np.asarray(data[_checked(data, coordinates, 1, self.from_end)])
 
 
 @dataclass(frozen=True)

@@ -39,7 +39,7 @@ class TopIndices(Op, name="top_indices"):
             order = rows.shape[-1] - 1 - np.argsort(rows[..., ::-1], kind="stable")[..., ::-1]
         else:
             order = np.argsort(rows, kind="stable")
-        return np.moveaxis(order[..., : self.count], -1, self.axis)
+        return np.asarray(np.moveaxis(order[..., : self.count], -1, self.axis), INT64)
 
 
 @dataclass(frozen=True)

@@ -43,11 +43,11 @@ def gather(site: Site, data: Value, indices: Value, *, axis: int = 0) -> Value:
     size = data.dims[axis]
     site.assume(Guard(-size, "<=", index, f"index {{1}} is outside axis {axis}, whose first index is {{0}}"))
     site.assume(Guard(index, "<=", size - 1, f"index {{}} is outside axis {axis}, whose last index is {{}}"))
-    index += size * _is_negative(site, index)
+    index += size * is_negative(site, index)
     return data.slice(axis, index, index + 1).reshape(*data.dims[:axis], *indices.dims, *data.dims[axis + 1 :])
 
 
-def _is_negative(site: Site, index: Size) -> Size:
+def is_negative(site: Site, index: Size) -> Size:
     """1 or 0. The sign of `n - 1` or `1 - n` is guessed, which keeps sizes plain and is wrong only for a tiny `n`."""
     if at_most(index, -1):
         return 1
@@ -66,8 +66,10 @@ def _clamped(site: Site, index: Size, size: Size, shift: int = 0) -> Size:
     """`index` counted from the front, plus a `shift` of 0 or 1, and then held between 0 and `size`."""
     if isinstance(index, int) and abs(index) >= _ENDLESS and not isinstance(size, int):
         return size if index > 0 else 0
-    negative = _is_negative(site, index)
+    negative = is_negative(site, index)
     place = index + size * negative + shift
+    if place in (0, size):  # a size such as `2 * n - 1` is not negative, although that cannot be proved
+        return place
     place = place if negative == 0 else maximum(place, 0)
     return place if negative == 1 else minimum(place, size)
 
@@ -76,7 +78,7 @@ def _sole_place(site: Site, start: Size, end: Size, size: Size) -> Size | None:
     """Where a forward slice of one element lies, on the guess that it is there: only a plain 1 broadcasts."""
     if not (at_most(_ENDLESS, end) if start == -1 else end == start + 1):
         return None
-    place = start + size * (negative := _is_negative(site, start))
+    place = start + size * (negative := is_negative(site, start))
     guards = [Guard(0, "<=", place), Guard(place + 1, "<=", size)]
     if negative == 1 and start != -1:
         guards.append(Guard(end, "<=", -1))  # an end of 0 is the front
@@ -107,5 +109,5 @@ def slice_(
             x = x.reverse(axis)
             start = size - minimum(maximum(_clamped(site, start, size, shift=1), 1), size)
             end = size - _clamped(site, end, size, shift=1)
-        x = x.slice(axis, start, maximum(start, end), min(abs(step), _ENDLESS))
+        x = x.slice(axis, start, end if start == 0 or end == size else maximum(start, end), min(abs(step), _ENDLESS))
     return x

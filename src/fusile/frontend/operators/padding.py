@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from fusile.errors import FusileError
+from fusile.frontend.operators.indexing import is_negative
 from fusile.frontend.registry import Ints, Sizes, imports
 from fusile.frontend.site import Site
 from fusile.frontend.value import Value, apply, concat, constant, iota
@@ -37,28 +38,35 @@ _STAND_INS: dict[str, Callable[[Value, Size], Value]] = {
 }
 
 
+def _extended(x: Value, axis: int, before: Size, after: Size, mode: str, fill: Value | None) -> Value:
+    """For amounts that are not negative."""
+
+    def border(first: Size, count: Size) -> list[Value]:
+        if count == 0:
+            return []
+        if mode != "constant":
+            return [x.gather(_STAND_INS[mode](iota(count) + first, x.dims[axis]), axis)]
+        return [(fill or blank(x)).broadcast(*x.dims[:axis], count, *x.dims[axis + 1 :])]
+
+    parts = [*border(-before, before), x, *border(x.dims[axis], after)]
+    return concat(parts, axis) if len(parts) > 1 else x
+
+
 def pad_axis(
     x: Value, axis: int, before: Size, after: Size, mode: str = "constant", fill: Value | None = None
 ) -> Value:
     """Negative amounts crop, and they do so first. `fill` is a scalar, by default blank."""
-    length = before + x.dims[axis] + after
+    size = x.dims[axis]
+    if at_most(0, before) and at_most(0, after):
+        return _extended(x, axis, before, after, mode, fill)
     if at_most(before, 0) and at_most(after, 0):
-        return x if length == x.dims[axis] else x.slice(axis, -before, length - before)
-    start = minimum(maximum(-before, 0), x.dims[axis])
-    end = maximum(x.dims[axis] + minimum(after, 0), start)
-    if (start, end) != (0, x.dims[axis]):
-        x = x.slice(axis, start, end)
-    size, lead = x.dims[axis], minimum(maximum(before, 0), length)
-    trail = length - lead - size  # so that the parts add up to a plain `length`, whatever the signs
-
-    def border(first: Size, count: Size) -> Value:
-        if mode != "constant":
-            return x.gather(_STAND_INS[mode](iota(count) + first, size), axis)
-        return (fill or blank(x)).broadcast(*x.dims[:axis], count, *x.dims[axis + 1 :])
-
-    head = [border(-lead, lead)] if not at_most(before, 0) else []
-    tail = [border(size, trail)] if not at_most(after, 0) else []
-    return concat([*head, x, *tail], axis)
+        return x.slice(axis, -before, size + after)
+    start = minimum(maximum(-before, 0), size)
+    kept = x.slice(axis, start, maximum(size + minimum(after, 0), start))
+    # One border is what the rest leaves of the length, so that the parts add up to a plain size.
+    room = before + size + after - kept.dims[axis]
+    lead = 0 if at_most(before, 0) else room if at_most(after, 0) else minimum(maximum(before, 0), room)
+    return _extended(kept, axis, lead, room - lead, mode, fill)
 
 
 @imports("Pad", since=11)
@@ -73,8 +81,11 @@ def pad(
     fill = value.reshape() if value and value.shape.elements != 0 else None
     # The innermost axis goes first, so that the later joins move long runs.
     for axis, before, after in sorted(zip(axes, pads, pads[len(axes) :], strict=False), reverse=True):
-        site.assume(Guard(-before - after, "<=", x.dims[axis], f"it cuts {{}} elements from axis {axis}, of size {{}}"))
-        x = pad_axis(x, axis, before, after, mode, fill)
+        if is_negative(site, before) == is_negative(site, after) == 0:
+            x = _extended(x, axis, before, after, mode, fill)
+        else:
+            site.assume(Guard(-before - after, "<=", x.dims[axis], f"it cuts {{}} of the {{}} elements on axis {axis}"))
+            x = pad_axis(x, axis, before, after, mode, fill)
     return x
 
 
