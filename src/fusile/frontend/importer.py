@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 import pkgutil
 from collections import ChainMap
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -94,7 +94,7 @@ class Scope:
     opsets: Mapping[str, int]
     pinned: Mapping[str, int]
     example: Sequence[Any] | None
-    read_sizes: dict[Instruction, Dims] = field(default_factory=dict)
+    read_sizes: dict[Hashable, Dims] = field(default_factory=dict)
     values: ChainMap[str, Value | None] = field(default_factory=ChainMap)
     attributes: Mapping[str, Any] = field(default_factory=dict)  # of the function call that is being expanded
     origin: Origin | None = None  # of that call, if the function is ONNX's own

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from fusile.errors import FusileError
 from fusile.frontend.conditions import deciding_symbols, guards_for_value, value_at
+from fusile.frontend.deduction import deduce_sizes
 from fusile.frontend.graph import Graph, Node
 from fusile.frontend.subgraph import Subgraph
 from fusile.frontend.value import Value, apply, from_sizes
@@ -20,12 +23,14 @@ from fusile.ir.module import Instruction, Origin
 from fusile.ir.shape import Dims, Shape, TupleShape
 from fusile.ops.declared import Declared
 from fusile.ops.indexing import Concat
-from fusile.ops.pointwise import Convert
+from fusile.ops.pointwise import Add, Convert, Sub
 from fusile.ops.sizes import Expect, ReadSize, Sizes
 from fusile.ops.views import Reshape
 
 if TYPE_CHECKING:
     from fusile.frontend.importer import Scope
+
+_LARGEST = 2**63 - 1
 
 
 @dataclass
@@ -116,23 +121,36 @@ class Site:
                 return self._sizes_in(x)
             case Instruction(Concat(0), parts):
                 return tuple(size for part in parts for size in self._sizes_in(part))
-        if instruction not in self.scope.read_sizes:
-            count = instruction.shape.elements
-            if not isinstance(count, int):
-                count = int(self.constant(from_sizes(count)))
-            flat = Value(instruction).reshape(count)
-            flat = flat if is_integer(flat.dtype) else flat.astype(INT64)
-            self.scope.read_sizes[instruction] = tuple(self._read(flat.slice(0, at, at + 1)) for at in range(count))
-        return self.scope.read_sizes[instruction]
+            case Instruction(Add() | Sub() as op, [x, Instruction(Literal(data))]) if _is_one_integer(instruction):
+                # In `x[i : i + 1]`, the length is a plain 1 only if both ends share a symbol.
+                return (self._sizes_in(x)[0] + data.item() * (1 if isinstance(op, Add) else -1),)
+        if (key := _computation(instruction)) not in self.scope.read_sizes:
+            self.scope.read_sizes[key] = self._deduced_or_read(Value(instruction))
+        return self.scope.read_sizes[key]
 
-    def _read(self, element: Value) -> Size:
-        """Guesses that the size is not negative, as it seldom is."""
-        symbol = self.fresh_size()
-        if (pinned := self.scope.pinned.get(symbol.name)) is not None:
-            self.emit(apply(Expect(Literal(element.like(pinned).data)), element.reshape()))  # type: ignore[arg-type]
+    def _deduced_or_read(self, value: Value) -> Dims:
+        count = value.shape.elements
+        if not isinstance(count, int):
+            count = int(self.constant(from_sizes(count)))
+        flat = value.reshape(count).astype(INT64)
+        if (deduced := deduce_sizes(flat.instruction)) is None:
+            return tuple(self._read(flat.slice(0, at, at + 1).reshape(), self.fresh_size()) for at in range(count))
+        sizes, guards = deduced
+        for guard in guards:
+            self.assume(guard)
+        return tuple(sizes.flat)
+
+    def _read(self, scalar: Value, symbol: Dim) -> Size:
+        """Guesses that the number is not negative. After a call in which it was, it is a difference of two sizes."""
+        pinned = self.scope.pinned.get(symbol.name)
+        if pinned is None:
+            self.emit(apply(ReadSize(symbol), scalar))
+            return symbol
+        if pinned >= -1:  # -1 is more often a marker than a number
+            self.emit(apply(Expect(Literal(np.array(pinned, INT64))), scalar))
             return pinned
-        self.emit(apply(ReadSize(symbol), element.reshape()))
-        return symbol
+        above, below = scalar.at_least(0), -scalar.at_most(0).at_least(-_LARGEST)
+        return self._read(above, Dim(f"{symbol.name}+")) - self._read(below, Dim(f"{symbol.name}-"))
 
     def subgraph(self, inputs: Sequence[Shape], graph: Graph | None = None, label: str = "") -> Subgraph:
         """Begins a body whose inputs have these shapes. What `graph` reads from outside is captured at once."""
@@ -156,3 +174,14 @@ class Site:
             raise
         except FusileError:
             return None
+
+
+def _is_one_integer(instruction: Instruction) -> bool:
+    return is_integer(instruction.dtype) and instruction.shape.elements == 1
+
+
+def _computation(instruction: Instruction) -> Hashable:
+    """Equal for instructions that compute the same from what is in the module, so that a size is read only once."""
+    if instruction.module or not instruction.op.pure:
+        return instruction
+    return instruction.op, *map(_computation, instruction.inputs)

@@ -211,7 +211,7 @@ def apply(op: Op, *operands: Value) -> Value:
             return Value(literal)
     if operands and isinstance(elements, int) and elements <= TRACKED_ELEMENTS and instruction.dtype in TRACKED_TYPES:
         known = [sizes for operand in operands if (sizes := operand.sizes) is not None]
-        if len(known) == len(operands) and (sizes := track(instruction.op, known)) is not None:
+        if len(known) == len(operands) and (sizes := track(instruction, known)) is not None:
             return from_sizes(sizes, instruction.dtype)
     return Value(instruction)
 
