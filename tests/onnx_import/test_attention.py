@@ -3,6 +3,7 @@
 import numpy as np
 import onnx
 import pytest
+from onnxruntime.transformers.optimizer import FusionOptions, optimize_by_fusion
 
 import fusile
 from tests.oracle import assert_agrees, assert_compiled_once, assert_same, parse_model, run_onnxruntime
@@ -214,3 +215,36 @@ def test_embed_layer_normalization(target, rng, inputs):
         m=lambda b, s, **_: padding_mask(b, s),
     )
     assert_compiled_once(model, target, *calls)
+
+
+ENCODER_LAYER = """g (float[b,s,16] tokens, int64[b,s] m) => (float[b,s,16] y) {
+    x = LayerNormalization <axis=-1, epsilon=1e-5> (tokens, gamma, beta)
+    m1 = Unsqueeze(m, axis1)  m2 = Unsqueeze(m1, axis2)  m3 = Cast <to=1> (m2)  m4 = Sub(one, m3)  m5 = Mul(m4, low)
+    q1 = MatMul(x, wq)  q2 = Add(q1, bq)  q3 = Reshape(q2, heads)  q = Transpose <perm=[0,2,1,3]> (q3)
+    k1 = MatMul(x, wk)  k2 = Add(k1, bk)  k3 = Reshape(k2, heads)  k = Transpose <perm=[0,2,3,1]> (k3)
+    v1 = MatMul(x, wv)  v2 = Add(v1, bv)  v3 = Reshape(v2, heads)  v = Transpose <perm=[0,2,1,3]> (v3)
+    s1 = MatMul(q, k)  s2 = Div(s1, two)  s3 = Add(s2, m5)  s4 = Softmax <axis=3> (s3)
+    a1 = MatMul(s4, v)  a2 = Transpose <perm=[0,2,1,3]> (a1)  a3 = Reshape(a2, merged)
+    a4 = MatMul(a3, wo)  a5 = Add(a4, bo)  a6 = Add(a5, x)
+    h = LayerNormalization <axis=-1, epsilon=1e-5> (a6, gamma, beta)
+    f1 = MatMul(h, wf)  f2 = Add(f1, bf)
+    g1 = Div(f2, root)  g2 = Erf(g1)  g3 = Add(g2, one)  g4 = Mul(f2, g3)  y = Mul(g4, half)
+}"""
+
+
+def test_a_layer_that_onnx_runtime_has_optimized(target, rng):
+    weights = random_weights(rng, gamma=16, beta=16)
+    for name in "qkvof":
+        weights |= random_weights(rng, **{f"w{name}": (16, 16), f"b{name}": 16})
+    numbers = {"one": 1, "two": 2, "half": 0.5, "root": 2**0.5, "low": -10000}
+    integers = {"axis1": [1], "axis2": [2], "heads": [0, 0, 4, 4], "merged": [0, 0, 16]}
+    weights |= {name: np.array(value, "f") for name, value in numbers.items()}
+    weights |= {name: np.int64(value) for name, value in integers.items()}
+    model = parse_model(ENCODER_LAYER, opset=17, weights=weights)
+    del model.opset_import[1:]
+    options = FusionOptions("bert")
+    options.enable_shape_inference = False  # it would need sympy
+    optimized = optimize_by_fusion(model, "bert", num_heads=4, hidden_size=16, optimization_options=options).model
+    assert {"Attention", "SkipLayerNormalization", "BiasGelu"} <= {node.op_type for node in optimized.graph.node}
+    calls = calls_for(optimized, rng, m=lambda b, s, **_: padding_mask(b, s))
+    assert_compiled_once(optimized, target, *calls)

@@ -93,7 +93,8 @@ class _Reader:
                 raise FusileError(f"Input {declared.name!r} is a map or a sparse tensor, which Fusile does not take.")
         functions = {(_domain(each.domain), each.name, each.overload): self.function(each) for each in proto.functions}
         metadata = {entry.key: entry.value for entry in proto.metadata_props}
-        return Model(self.graph(proto.graph), _opsets(proto.opset_import), functions, metadata)
+        opsets = {"com.microsoft": 1, **_opsets(proto.opset_import)}  # ONNX Runtime's optimizer may not import it
+        return Model(self.graph(proto.graph), opsets, functions, metadata)
 
     def graph(self, proto: onnx.GraphProto) -> Graph:
         weights = {tensor.name: self.tensor(tensor) for tensor in proto.initializer}
