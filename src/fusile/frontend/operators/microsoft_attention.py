@@ -19,12 +19,14 @@ from fusile.frontend.operators.attention import (
 )
 from fusile.frontend.operators.microsoft_layers import MICROSOFT
 from fusile.frontend.operators.normalization import rms_normalization, widened
+from fusile.frontend.operators.padding import pad_axis
 from fusile.frontend.registry import Ints, imports
 from fusile.frontend.site import Site
-from fusile.frontend.value import Value, concat, iota, where
+from fusile.frontend.value import Value, apply, concat, iota, where
 from fusile.ir.dims import Size, maximum
 from fusile.ir.dtypes import INT64
 from fusile.ir.guards import Guard
+from fusile.ops.scatter import Scatter
 
 
 def _refuse(**features: object) -> None:
@@ -204,9 +206,7 @@ def group_query_attention(
         query, key = (rotate(part, cos, sin, rotary_interleaved) for part in (query, key))
 
     [total] = site.sizes(total_length)
-    capacity = 0 if past_key is None else past_key.dims[2]
-    joined = extend_cache(key, value, past_key, past_value)
-    key, value = (_compacted(part, capacity, starts, maximum(total, capacity)) for part in joined)
+    key, value = _written(past_key, key, starts, total), _written(past_value, value, starts, total)
 
     scores = capped(scaled_scores(query, key.slice(2, 0, total), scale or None), softcap)
     scores = scores if attention_bias is None else scores + widened(attention_bias).slice(3, 0, total)
@@ -221,14 +221,16 @@ def group_query_attention(
     return [y, key, value, (scores if qk_output == 1 else probabilities).astype(y.dtype)]
 
 
-def _compacted(joined: Value, capacity: Size, starts: Value, length: Size) -> Value:
-    """A cache of `length` rows. The new rows, which follow `capacity` old ones, move up to each entry's start."""
-    batch, heads, rows, width = joined.dims
-    row, starts = iota(length), starts.squeeze(1)
-    source = where(row < starts, row, row - starts + capacity)
-    first_rows = iota(batch * heads).reshape(batch, heads, 1) * rows
-    moved = joined.reshape(batch * heads * rows, width).gather(first_rows + source.at_most(rows - 1))
-    return where((source < rows).unsqueeze(-1), moved, 0)
+def _written(past: Value | None, new: Value, starts: Value, total: Size) -> Value:
+    """A cache of `total` rows at least. Each entry has its past rows up to its start, then the new ones, then zeros."""
+    batch, heads, count, width = new.dims
+    if past is None:
+        cache = new.like(0).broadcast(batch, heads, total, width)
+    else:
+        kept = where(iota(past.dims[2]).unsqueeze(1) < starts, past, 0)
+        cache = pad_axis(kept, 2, 0, maximum(total - past.dims[2], 0))
+    rows = starts.squeeze(1) + iota(count)
+    return apply(Scatter(), cache, new, iota(batch).unsqueeze(1, 2), iota(heads).unsqueeze(1), rows)
 
 
 def _softmax_with_sink(scores: Value, sink: Value) -> Value:
