@@ -56,6 +56,8 @@ class Site:
 
     def assume(self, guard: Guard) -> None:
         """Relies on `guard`. A call that breaks it gets a variant with the guard's symbols fixed, or else an error."""
+        if guard.verdict() is False:
+            raise FusileError(guard.explain())  # the importer names the node
         self.scope.module.assume(Guard(guard.left, guard.relation, guard.right, guard.complaint, str(self.origin)))
 
     def fresh_size(self) -> Dim:
