@@ -39,10 +39,12 @@ def test_slices_of_every_length_follow_the_spec(step):
             assert_same(engine.run({"x": x}), [slice_by_spec(x, start, end, step)])
 
 
-@pytest.mark.parametrize("offset", ["Sub(n, four)", "Sub(four, n)"])
+@pytest.mark.parametrize("offset", ["Sub(n, four)", "Sub(four, n)", "Sub(one, rest)", "Sub(rest, one)"])
 def test_an_index_whose_sign_varies_needs_no_variant(target, offset):
-    model = parse_model(f"""g (float[N] x) => (y, z) <int64[1] four = {{4}}, int64[1] end = {{99}}> {{
+    model = parse_model(f"""g (float[N] x) => (y, z)
+    <int64[1] one = {{1}}, int64[1] four = {{4}}, int64[1] end = {{99}}> {{
         n = Shape(x)
+        rest = Mod(n, four)
         start = {offset}
         y = Slice(x, start, end)
         z = Slice(x, four, start)

@@ -12,7 +12,7 @@ from fusile.ir.op import normalize_axes
 from fusile.ops.indexing import check_index_type
 
 _ENDLESS = 2**31 - 1  # exporters spell "to the end" as the largest int32 or int64
-_TINY = 2
+_TINY, _SMALL = 2, 32
 
 
 @imports("Concat")
@@ -53,13 +53,18 @@ def is_negative(site: Site, index: Size) -> Size:
         return 1
     if at_most(0, index):
         return 0
-    if at_most(-_TINY, index) and typical(index) >= 0:
+    if _outgrows_zero(index):
         site.assume(Guard(0, "<=", index))
         return 0
-    if at_most(index, _TINY) and typical(index) < 0:
+    if _outgrows_zero(-index):
         site.assume(Guard(index, "<=", -1))
         return 1
     return minimum(maximum(-index, 0), 1)
+
+
+def _outgrows_zero(size: Size) -> bool:
+    """Like `n - 1`; unlike `n - 512`, which starts far below, and `n % 4 - 1`, which keeps coming back."""
+    return at_most(-_TINY, size) and typical(size) > _TINY and not at_most(size, _SMALL)
 
 
 def _clamped(site: Site, index: Size, size: Size, shift: int = 0) -> Size:
