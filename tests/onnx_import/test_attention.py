@@ -115,6 +115,10 @@ def test_packed_queries_keys_and_values_equal_separate_ones(target, rng):
     assert_same(fusile.compile(packed, target).run({"qkv": qkv}), expected)
 
 
+GENERATION = [{"b": 2, "s": 4, "p": 0}, {"b": 2, "s": 1, "p": 4}, {"b": 1, "s": 3, "p": 5}]
+DENSE = {"last": lambda t, **_: t - 1, "total": lambda t, **_: t}
+
+
 def grouped_model(rng, attributes, inputs="q, k, v", width=64, extra=""):
     return parse_model(
         f"""g (float[b,s,{width}] q, float[b,s,32] k, float[b,s,32] v, float[b,2,p,16] pk, float[b,2,p,16] pv,
@@ -139,15 +143,27 @@ def grouped_model(rng, attributes, inputs="q, k, v", width=64, extra=""):
 )
 def test_group_query_attention_from_prompt_to_tokens(target, rng, variety):
     model = grouped_model(rng, **variety)
-    sizes = [{"b": 2, "s": 4, "p": 0}, {"b": 2, "s": 1, "p": 4}, {"b": 1, "s": 3, "p": 5}]
-    assert_compiled_once(
-        model, target, *calls_for(model, rng, sizes, last=lambda t, **_: t - 1, total=lambda t, **_: t)
-    )
+    assert_compiled_once(model, target, *calls_for(model, rng, GENERATION, **DENSE))
 
 
 def test_group_query_attention_with_a_ragged_batch_in_a_roomy_cache(target, rng):
     model = grouped_model(rng, "do_rotary=1", extra=", cos, sin")
     calls = calls_for(model, rng, [{"b": 3, "s": 1, "p": 9}], last=lambda **_: [5, 0, 2], total=lambda **_: 6)
+    assert_compiled_once(model, target, *calls)
+
+
+@pytest.mark.parametrize("stage", [1, 2])
+def test_group_query_attention_with_given_positions_shows_its_scores(target, rng, stage):
+    model = parse_model(
+        f"""g (float[b,s,64] q, float[b,1,p,16] pk, float[b,1,p,16] pv, int32[b] last, int32 total, int64[b,s] at,
+               float[b,1,s,t] extra) => (y, nk, nv, scores) {{
+            y, nk, nv, scores = com.microsoft.GroupQueryAttention
+                <num_heads=2, kv_num_heads=1, do_rotary=1, qk_output={stage}>
+                (q, "", "", pk, pv, last, total, cos, sin, at, extra)
+        }}""",
+        weights=random_weights(rng, cos=(12, 8), sin=(12, 8)),
+    )
+    calls = calls_for(model, rng, GENERATION, **DENSE, at=lambda b, s, **_: rng.integers(8, size=(b, s)))
     assert_compiled_once(model, target, *calls)
 
 

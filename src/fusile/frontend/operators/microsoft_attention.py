@@ -1,5 +1,6 @@
 """ONNX Runtime's attention operators, on the core that ONNX's own one uses."""
 
+import math
 from itertools import accumulate, pairwise
 
 from fusile.errors import FusileError
@@ -22,7 +23,7 @@ from fusile.frontend.operators.normalization import rms_normalization, widened
 from fusile.frontend.operators.padding import pad_axis
 from fusile.frontend.registry import Ints, imports
 from fusile.frontend.site import Site
-from fusile.frontend.value import Value, apply, concat, iota, where
+from fusile.frontend.value import Value, apply, concat, from_sizes, iota, where
 from fusile.ir.dims import Size, maximum
 from fusile.ir.dtypes import INT64
 from fusile.ir.guards import Guard
@@ -60,14 +61,15 @@ def _unpadded(site: Site, mask: Value, scores: Value) -> Value:
 
 
 def _padded_scores(
-    site: Site, scores: Value, mask: Value | None, bias: Value | None, filter_value: float, first_query: Size | None
+    site: Site, scores: Value, mask: Value | None, bias: Value | None, filter_value: float, causal: int
 ) -> Value:
-    """Padding lowers a score by `filter_value`. Attention is causal if there is a `first_query`."""
+    """Padding lowers a score by `filter_value`. If `causal`, the queries stand for the last of the keys."""
     if bias is not None:
         scores = scores + widened(bias)
     if mask is not None:
         scores = scores + where(_unpadded(site, mask, scores), 0, scores.like(filter_value))
-    return scores if first_query is None else masked(scores, within_window(scores, first_query, right=0))
+    queries, keys = scores.dims[2:]
+    return masked(scores, within_window(scores, maximum(keys - queries, 0), right=0)) if causal else scores
 
 
 @imports("Attention", domain=MICROSOFT)
@@ -97,9 +99,8 @@ def projected_attention(
     query, key, value = (split_heads(part, num_heads) for part in _split(projected, 2, *widths))
     if past is not None:
         key, value = extend_cache(key, value, *_unstack(past, 0, 2))
-    first_query = key.dims[2] - query.dims[2] if unidirectional else None
     scores = scaled_scores(query, key, scale or None)
-    scores = _padded_scores(site, scores, mask, attention_bias, mask_filter_value, first_query)
+    scores = _padded_scores(site, scores, mask, attention_bias, mask_filter_value, unidirectional)
     y = merge_heads(mix_values(softmax(scores), value))
     return [y, concat([key.unsqueeze(0), value.unsqueeze(0)], 0)] if site.wants(1) else [y]
 
@@ -135,9 +136,8 @@ def multi_head_attention(
         parts = [part + own if part.rank == 3 else part for part, own in zip(parts, biases, strict=True)]
     query, key, value = (split_heads(part, num_heads) for part in parts)
     key, value = extend_cache(key, value, past_key, past_value)
-    first_query = (0 if past_key is None else past_key.dims[2]) if unidirectional else None
     scores = scaled_scores(query, key, scale or None)
-    scores = _padded_scores(site, scores, mask, attention_bias, mask_filter_value, first_query)
+    scores = _padded_scores(site, scores, mask, attention_bias, mask_filter_value, unidirectional)
     return [merge_heads(mix_values(softmax(scores), value)), key, value, scores.astype(query.dtype)]
 
 
@@ -194,18 +194,23 @@ def group_query_attention(
     if k_norm_weight is not None:
         key, _ = rms_normalization(key, k_norm_weight, epsilon=k_norm_epsilon or qk_norm_epsilon)
 
-    new = query.dims[2]
+    new, [total] = query.dims[2], site.sizes(total_length)
     site.assume(Guard(key.dims[2], "==", new, "it has {} new keys for {} queries"))
     ends = per_batch(last_positions) + 1
     starts = (ends - (new if query_seqlens is None else per_batch(query_seqlens))).at_least(0)
     if do_rotary:
         if cos is None or sin is None:
             raise FusileError("do_rotary needs cos_cache and sin_cache")
-        counted = (starts + iota(new)).at_most(ends - 1).squeeze(1, 2)  # padding must not run off the tables
-        cos, sin = (table.gather(position_ids or counted) for table in (cos, sin))
+        if position_ids is None:
+            positions = (starts + iota(new)).at_most(total - 1).squeeze(1, 2)  # padding must not run off the tables
+        elif query_seqlens is None:  # a first prompt counts on from the very first position
+            counted = position_ids.slice(0, 0, 1).slice(1, 0, 1) + iota(new)
+            positions = where(from_sizes(total).equals(new), counted, position_ids)
+        else:
+            positions = position_ids
+        cos, sin = cos.gather(positions), sin.gather(positions)
         query, key = (rotate(part, cos, sin, rotary_interleaved) for part in (query, key))
 
-    [total] = site.sizes(total_length)
     key, value = _written(past_key, key, starts, total), _written(past_value, value, starts, total)
 
     scores = capped(scaled_scores(query, key.slice(2, 0, total), scale or None), softcap)
@@ -218,7 +223,8 @@ def group_query_attention(
         sink = visible.like(0) if head_sink is None else widened(head_sink).unsqueeze(1, 2)
         probabilities = _softmax_with_sink(visible, sink)
     y = merge_heads(mix_values(probabilities, value.slice(2, 0, total)))
-    return [y, key, value, (scores if qk_output == 1 else probabilities).astype(y.dtype)]
+    stage = where(visible.equals(-math.inf), 0, scores) if qk_output == 1 else probabilities
+    return [y, key, value, stage.astype(y.dtype)]
 
 
 def _written(past: Value | None, new: Value, starts: Value, total: Size) -> Value:
