@@ -7,6 +7,7 @@ import operator
 import re
 import textwrap
 from collections.abc import Callable
+from types import EllipsisType
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from fusile.ir.builtins import Literal
 from fusile.ir.dims import Dim, all_static, floor_divide, maximum, minimum
 from fusile.ir.dtypes import Array, from_short_name
 from fusile.ir.guards import Guard
+from fusile.ir.inputs import UnrankedShape
 from fusile.ir.module import Instruction, Module
 from fusile.ir.op import make_op
 from fusile.ir.shape import OptionalShape, SequenceShape, Shape, TupleShape, as_sizes
@@ -120,6 +122,8 @@ class _Parser:
                 return _ARITHMETIC[type(function)](*as_sizes(map(self.value, (left, right)), "operands"))
             case ast.Attribute(ast.Name("dtype"), name):
                 return from_short_name(name)
+            case ast.Subscript(ast.Name(name), ast.Constant(EllipsisType())):
+                return UnrankedShape(from_short_name(name))
             case ast.Subscript(ast.Name(name), index):
                 dims = self.value(index)
                 return Shape(from_short_name(name), dims if isinstance(dims, tuple) else [dims])

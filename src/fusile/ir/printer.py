@@ -9,6 +9,7 @@ import numpy as np
 from fusile.ir.builtins import Literal, Parameter, Return
 from fusile.ir.dims import Expr, Size, Symbol, format_size
 from fusile.ir.dtypes import STRING, Array, is_float, short_name
+from fusile.ir.inputs import UnrankedShape
 from fusile.ir.module import Instruction, Module
 from fusile.ir.op import Op, Wrapper
 from fusile.ir.shape import CompoundShape, Shape
@@ -78,6 +79,8 @@ class _Printer:
         match value:
             case CompoundShape():
                 return f"{type(value).__name__}({', '.join(map(self.value, value.parts))})"
+            case UnrankedShape():
+                return repr(value)
             case Shape():
                 dims, strides = (", ".join(map(self.size, sizes)) for sizes in (value.dims, value.strides))
                 text = f"{short_name(value.dtype)}[{dims or '()'}]"
