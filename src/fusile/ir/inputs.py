@@ -48,7 +48,8 @@ def _checked(name: str, shape: Shape, value: Any) -> Any:
         if not isinstance(value, list | tuple):
             raise FusileError(f"Input {name!r} is a sequence, so it takes a list of arrays.")
         return [_checked(name, shape.parts[0], item) for item in value]
-    array = value if type(value) is np.ndarray and value.dtype == shape.dtype else _converted(name, shape.dtype, value)
+    ready = type(value) is np.ndarray and value.dtype == shape.dtype and not value.dtype.hasobject
+    array = value if ready else _converted(name, shape.dtype, value)
     if array.shape != shape.dims and not isinstance(shape, UnrankedShape):
         if array.ndim != shape.rank:
             raise FusileError(f"Input {name!r} has shape {list(array.shape)}, but the model takes {shape}.")
@@ -71,7 +72,7 @@ def _converted(name: str, dtype: DType, value: Any) -> Array:
     try:
         array = np.asarray(value)
         if dtype == STRING and array.dtype.kind in "USO":
-            return array.astype(STRING)
+            return np.array([_text(item) for item in array.astype(STRING).flat], STRING).reshape(array.shape)
         if array.dtype.newbyteorder("=") == dtype:
             return array.astype(dtype, copy=False)
         kinds = "fiu" if is_float(dtype) else "iu" if is_integer(dtype) else ""
@@ -80,6 +81,12 @@ def _converted(name: str, dtype: DType, value: Any) -> Array:
     except (ValueError, TypeError, OverflowError) as error:
         raise FusileError(f"Input {name!r} is not an array of {dtype}: {error}") from None
     raise FusileError(f"Input {name!r} has type {array.dtype}, but the model takes {dtype}.")
+
+
+def _text(item: object) -> str:
+    if not isinstance(item, str | bytes):
+        raise TypeError(f"{item!r} is not a string")
+    return item if isinstance(item, str) else item.decode()
 
 
 def paired_dims(shape: Shape, value: Any) -> Iterator[tuple[Size, int]]:
