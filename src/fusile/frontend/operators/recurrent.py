@@ -143,7 +143,7 @@ class _Layer:
             raise FusileError(f"it needs {directions * count} activation functions, not {len(names)}")
         alphas, betas = iter(self.activation_alpha), iter(self.activation_beta)
         for at, matrix in enumerate(_by_direction(recurrence, directions)):
-            activations = [activation(name, alphas, betas) for name in names[at * count : (at + 1) * count]]
+            activations = [activation(name, alpha=alphas, beta=betas) for name in names[at * count : (at + 1) * count]]
             own = extra and _by_direction(extra, directions)[at]
             yield self.cell(matrix.transpose(1, 0), own, activations, self.clip)
 

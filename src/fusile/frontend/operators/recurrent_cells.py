@@ -2,37 +2,39 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
+from itertools import islice
 from typing import Any, ClassVar
 
 from fusile.errors import FusileError
-from fusile.frontend.value import Value, apply, where
+from fusile.frontend.operators import activations
+from fusile.frontend.value import Value, apply
 from fusile.ops import pointwise
 
 Activation = Callable[[Value], Value]
 
-# Each function, with the defaults of the alpha and the beta that it takes.
-_ACTIVATIONS: dict[str, tuple[Callable[..., Value], tuple[float, ...]]] = {
-    "relu": (lambda x: apply(pointwise.Relu(), x), ()),
-    "tanh": (lambda x: apply(pointwise.Tanh(), x), ()),
-    "sigmoid": (lambda x: apply(pointwise.Sigmoid(), x), ()),
-    "affine": (lambda x, alpha, beta: x * alpha + beta, (1, 0)),
-    "leakyrelu": (lambda x, alpha: where(x < 0, x * alpha, x), (0.01,)),
-    "thresholdedrelu": (lambda x, alpha: where(x >= alpha, x, 0), (1,)),
-    "scaledtanh": (lambda x, alpha, beta: apply(pointwise.Tanh(), x * beta) * alpha, (1, 1)),
-    "hardsigmoid": (lambda x, alpha, beta: (x * alpha + beta).at_least(0).at_most(1), (0.2, 0.5)),
-    "elu": (lambda x, alpha: where(x < 0, (x.exp() - 1) * alpha, x), (1,)),
-    "softsign": (lambda x: x / (abs(x) + 1), ()),
-    "softplus": (lambda x: x.at_least(0) + ((-abs(x)).exp() + 1).log(), ()),
+# Each function, with the settings that it takes.
+_ACTIVATIONS: dict[str, tuple[Callable[..., Value], tuple[str, ...]]] = {
+    "relu": (partial(apply, pointwise.Relu()), ()),
+    "tanh": (partial(apply, pointwise.Tanh()), ()),
+    "sigmoid": (partial(apply, pointwise.Sigmoid()), ()),
+    "affine": (lambda x, alpha=1, beta=0: x * alpha + beta, ("alpha", "beta")),
+    "leakyrelu": (activations.leaky_relu, ("alpha",)),
+    "thresholdedrelu": (activations.thresholded_relu, ("alpha",)),
+    "scaledtanh": (lambda x, alpha=1, beta=1: apply(pointwise.Tanh(), x * beta) * alpha, ("alpha", "beta")),
+    "hardsigmoid": (activations.hard_sigmoid, ("alpha", "beta")),
+    "elu": (activations.elu, ("alpha",)),
+    "softsign": (activations.softsign, ()),
+    "softplus": (activations.softplus, ()),
 }
 
 
-def activation(name: str, alphas: Iterator[float], betas: Iterator[float]) -> Activation:
-    """Only the functions that have an alpha or a beta use one up."""
+def activation(name: str, **supplies: Iterator[float]) -> Activation:
+    """Uses up an `alpha` or a `beta` only if the function takes one, and falls back on its default."""
     if name.lower() not in _ACTIVATIONS:
         raise FusileError(f"there is no activation function {name!r}")
-    function, defaults = _ACTIVATIONS[name.lower()]
-    settings = [next(given, default) for given, default in zip((alphas, betas), defaults, strict=False)]
-    return lambda x: function(x, *settings)
+    function, settings = _ACTIVATIONS[name.lower()]
+    return partial(function, **{key: value for key in settings for value in islice(supplies[key], 1)})
 
 
 def chunks(x: Value, count: int, axis: int = -1) -> list[Value]:
