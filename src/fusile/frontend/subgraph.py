@@ -47,8 +47,7 @@ class Subgraph:
             return self._parameter(outer.shape)
         clones: dict[Instruction, Instruction] = {}
         for at in needed:
-            clones[at] = at.op(*(clones[operand] for operand in at.inputs))
-            clones[at].origins = at.origins
+            clones[at] = at.reading(*(clones[operand] for operand in at.inputs))
         return Value(clones[outer.instruction])
 
     def finish(self, results: Iterable[Value]) -> list[Shape]:
