@@ -68,7 +68,13 @@ class Graph:
     @cached_property
     def schedule(self) -> list[Node]:
         """The nodes that the outputs need, each after its operands and otherwise in the file's order."""
-        makers = {name: node for node in self.nodes for name in node.outputs if name}
+        makers: dict[str, Node] = {}
+        for node in self.nodes:
+            for name in filter(None, node.outputs):
+                if makers.setdefault(name, node) is not node:
+                    raise FusileError(
+                        f"The tensor {name!r} is given twice, by {makers[name].origin} and {node.origin}."
+                    )
         needed = set(_operands_first([makers[name] for name, _ in self.outputs if name in makers], makers))
         return _operands_first([node for node in self.nodes if node in needed], makers)
 
@@ -113,3 +119,6 @@ class Model:
     opsets: Mapping[str, int]
     functions: Mapping[tuple[str, str, str], Function]  # by domain, name and overload
     metadata: Mapping[str, str]
+
+    def function_for(self, node: Node) -> Function | None:
+        return self.functions.get((node.domain, node.kind, node.overload))

@@ -25,7 +25,7 @@ from fusile.ir.inputs import TensorInfo, bind_sizes
 from fusile.ir.module import Instruction, Module, Origin
 from fusile.ir.op import make_op
 from fusile.ir.program import Program
-from fusile.ir.shape import Dims, Shape
+from fusile.ir.shape import CompoundShape, Dims, Shape
 from fusile.ops.custom import is_registered
 
 MAX_NESTING = 32  # of subgraphs and functions together
@@ -59,13 +59,20 @@ def check_supported(model: Model) -> None:
 
 
 def unsupported_operators(model: Model) -> list[str]:
-    def missing(graph: Graph, opsets: Mapping[str, int]) -> Iterator[str]:
+    """Refuses functions that call themselves, directly or not."""
+    checked: set[Function] = set()
+
+    def missing(graph: Graph, opsets: Mapping[str, int], callers: tuple[Function, ...]) -> Iterator[str]:
         for node in graph.all_nodes():
             opset = opsets.get(node.domain, 0)
-            if function := model.functions.get((node.domain, node.kind, node.overload)):
-                if function not in seen:
-                    seen.add(function)
-                    pending.append((function.body, {**opsets, **function.opsets}))
+            if function := model.function_for(node):
+                if function in callers:
+                    raise FusileError(f"The function {node.full_kind} is recursive, which ONNX does not allow.")
+                if len(callers) > MAX_NESTING:
+                    raise FusileError(f"Functions are nested more than {MAX_NESTING} deep.")
+                if function not in checked:
+                    checked.add(function)
+                    yield from missing(function.body, {**opsets, **function.opsets}, (*callers, function))
             elif not (
                 _custom_name(node)
                 or find_importer(node.domain, node.kind, opset)
@@ -73,11 +80,11 @@ def unsupported_operators(model: Model) -> list[str]:
             ):
                 yield node.full_kind
 
-    seen: set[Function] = set()
-    pending, found = [(model.graph, model.opsets)], set[str]()
-    while pending:
-        found.update(missing(*pending.pop()))
-    return sorted(found)
+    return sorted(set(missing(model.graph, model.opsets, ())))
+
+
+def _takes_containers(kind: str) -> bool:
+    return kind in ("Identity", "Loop") or "Sequence" in kind or kind.startswith("Optional")
 
 
 def _custom_name(node: Node) -> str | None:
@@ -148,8 +155,13 @@ class Scope:
 
     def _dispatch(self, site: Site, inputs: list[Value | None]) -> Sequence[Value | None]:
         node = site.node
-        if function := self.model.functions.get((node.domain, node.kind, node.overload)):
+        if function := self.model.function_for(node):
+            if len(inputs) > len(function.body.inputs):
+                raise FusileError(f"the function takes {len(function.body.inputs)} inputs, not {len(inputs)}")
             return self._call(site, function, inputs, self.origin)
+        for value in inputs:
+            if value and isinstance(value.shape, CompoundShape) and not _takes_containers(node.kind):
+                raise FusileError(f"it takes tensors, not {value.shape}")
         if name := _custom_name(node):
             settings = {
                 key: value.tolist() if isinstance(value, np.ndarray) else value
