@@ -1,11 +1,13 @@
 """Reading ONNX's protocol buffers into plain data. This is the only module that imports onnx."""
 
+import math
 import os
 from collections.abc import Iterable, Sequence
 from functools import cache
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
@@ -13,7 +15,7 @@ from google.protobuf.message import DecodeError
 from fusile.errors import FusileError
 from fusile.frontend.graph import AttributeReference, Function, Graph, Model, Node
 from fusile.ir.dims import Dim, Size
-from fusile.ir.dtypes import STRING, Array, DType, as_dtype
+from fusile.ir.dtypes import STRING, Array, DType, as_dtype, is_float, is_integer
 from fusile.ir.inputs import TensorInfo, UnrankedShape
 from fusile.ir.shape import OptionalShape, SequenceShape, Shape
 
@@ -51,6 +53,12 @@ def element_type(code: int) -> DType:
         return as_dtype(onnx.helper.tensor_dtype_to_np_dtype(code))
     except KeyError:
         raise FusileError(f"{code} is not an ONNX element type") from None
+
+
+def _bits(dtype: DType) -> int:
+    if is_float(dtype) or is_integer(dtype):
+        return int((ml_dtypes.finfo if is_float(dtype) else ml_dtypes.iinfo)(dtype).bits)
+    return 8 * dtype.itemsize
 
 
 def _domain(name: str) -> str:
@@ -139,12 +147,14 @@ class _Reader:
         return value
 
     def tensor(self, proto: onnx.TensorProto) -> Array:
+        if min(proto.dims, default=0) < 0:
+            raise FusileError(f"Tensor {proto.name!r} has a negative size: {list(proto.dims)}.")
         try:
             dtype = element_type(proto.data_type)
             if proto.data_location != onnx.TensorProto.EXTERNAL:
                 return onnx.numpy_helper.to_array(proto)
-            data = self.external_bytes(proto)
-            if dtype.isbuiltin == 1:
+            data = self.external_bytes(proto, (math.prod(proto.dims) * _bits(dtype) + 7) // 8)
+            if _bits(dtype) >= 8:
                 return data.view(dtype).reshape(proto.dims)
             inline = onnx.TensorProto(dims=proto.dims, data_type=proto.data_type, raw_data=data.tobytes())
             return onnx.numpy_helper.to_array(inline)  # it unpacks the types narrower than a byte
@@ -155,14 +165,14 @@ class _Reader:
 
     def sparse_tensor(self, proto: onnx.SparseTensorProto) -> Array:
         values, indices = self.tensor(proto.values), self.tensor(proto.indices)
-        dense = np.zeros(proto.dims, values.dtype)
         try:
+            dense = np.zeros(proto.dims, values.dtype)
             dense.flat[indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), dense.shape)] = values
-        except (ValueError, IndexError) as error:
+        except (ValueError, IndexError, TypeError, MemoryError) as error:
             raise FusileError(f"The sparse tensor {proto.values.name!r} is malformed: {error}") from None
         return dense
 
-    def external_bytes(self, proto: onnx.TensorProto) -> Array:
+    def external_bytes(self, proto: onnx.TensorProto, needed: int) -> Array:
         """Mapped by us, because onnx refuses the symbolic links of Hugging Face's cache."""
         entries = {entry.key: entry.value for entry in proto.external_data}
         location = entries.get("location", "")
@@ -172,19 +182,23 @@ class _Reader:
         if any(path.anchor or ".." in path.parts for path in (PurePosixPath(location), PureWindowsPath(location))):
             raise FusileError(f"{subject}, which is outside the model's folder.")
         if location not in self.mapped:
-            try:
-                path = self.folder / location
-                self.mapped[location] = (
-                    np.asarray(np.memmap(path, mode="r")) if path.stat().st_size else np.empty(0, np.uint8)
-                )
-            except OSError as error:
-                raise FusileError(f"{subject}, which cannot be read: {error.strerror}.") from None
+            self.mapped[location] = _map_file(self.folder / location, subject)
         file = self.mapped[location]
         start = int(entries.get("offset", 0))
-        end = start + int(entries["length"]) if "length" in entries else len(file)
+        end = start + int(entries.get("length", needed))
         if not 0 <= start <= end <= len(file):
             raise FusileError(f"{subject} at bytes {start} to {end}, but that file has {len(file)} bytes.")
         return file[start:end]
+
+
+def _map_file(path: Path, subject: str) -> Array:
+    try:
+        data = np.asarray(np.memmap(path, mode="r")) if path.stat().st_size else np.empty(0, np.uint8)
+    except OSError as error:
+        raise FusileError(f"{subject}, which cannot be read: {error.strerror}.") from None
+    if data[: len(_LFS_POINTER)].tobytes() == _LFS_POINTER:
+        raise FusileError(f"{subject}, which is a Git LFS pointer. Fetch it with `git lfs pull`.")
+    return data
 
 
 @cache
