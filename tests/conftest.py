@@ -14,3 +14,7 @@ def target(request):
 @pytest.fixture
 def rng():
     return np.random.default_rng(0)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--suite-target", default="ref", help="the target on which tests/onnx_suite runs")
