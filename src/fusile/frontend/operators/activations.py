@@ -133,8 +133,11 @@ def softmax(x: Value, *, axis: int = -1) -> Value:
 @imports("LogSoftmax", since=13)
 @widened
 def log_softmax(x: Value, *, axis: int = -1) -> Value:
+    """The largest term, 1, stays out of the sum, where it would swallow the small ones."""
     shifted = x - x.max(axis)
-    return shifted - shifted.exp().sum(axis).log()
+    largest = shifted.equals(0)
+    rest = where(largest, 0, shifted.exp()).sum(axis) + (largest.astype(x.dtype).sum(axis) - 1)
+    return shifted - apply(pointwise.Log1p(), rest)
 
 
 @imports("Hardmax", since=13)
