@@ -9,10 +9,20 @@ import pytest
 import fusile.backend
 
 EXCLUDED = {
-    "training|_(adagrad|adam|gradient|momentum)_": "Fusile does not train",
+    "^test_(adagrad|adam|gradient|(nesterov_)?momentum|batchnorm.*training_mode)_": "training",
     "^test_image_decoder_": "decoding images is left to the caller",
-    "^test_ai_onnx_ml_": "operators of another domain",
-    "^test_(bernoulli|random)": "the expected values come from NumPy's random stream",
+    "^test_(ai_onnx_ml_|flexattention(?!.*_expanded))": "operators of other domains",
+    "^test_(bernoulli|random|training_dropout(?!_zero_ratio))": "the expected values come from NumPy's random stream",
+}
+
+# Where a test asks for more than its own graph can give.
+TOLERANCES = {
+    # Its zeros are differences of sums in the hundreds, so they hold the rounding of whoever computed them.
+    "^test_(dft|stft)": {"atol": 1e-4},
+    # Each of a dozen nodes rounds to float16, and the default is a single unit in the last place.
+    "^test_attention_.*fp16_expanded": {"rtol": 2e-3},
+    # These graphs compute log(1 + tiny), which is 0 in their type, but expect log1p(tiny).
+    "^test_logsoftmax_small_log_probability_.*_expanded(_ver18)?_cpu": {"atol": 1e-4},
 }
 
 
@@ -44,4 +54,5 @@ def test_onnx_suite(name, pytestconfig):
     for pattern, reason in EXCLUDED.items():
         if re.search(pattern, name):
             pytest.skip(reason)
-    TESTS[name](None, target=pytestconfig.getoption("suite_target"))
+    tolerances = next((found for pattern, found in TOLERANCES.items() if re.search(pattern, name)), {})
+    TESTS[name](None, target=pytestconfig.getoption("suite_target"), **tolerances)
