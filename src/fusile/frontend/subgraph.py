@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+from fusile.errors import FusileError
 from fusile.frontend.value import Value, from_sizes
 from fusile.ir.dims import Dim, Symbol, symbols
 from fusile.ir.module import Instruction, Module, ancestors
@@ -13,6 +14,15 @@ from fusile.ir.shape import CompoundShape, Shape
 
 if TYPE_CHECKING:
     from fusile.frontend.site import Site
+
+MAX_UNROLLED = 256  # steps
+
+
+def check_unrolled(steps: int) -> None:
+    if steps > MAX_UNROLLED:
+        raise FusileError(
+            f"its steps differ too much to share a body, and there are more than {MAX_UNROLLED} to compile one by one"
+        )
 
 
 @dataclass

@@ -9,6 +9,7 @@ from fusile.errors import FusileError
 from fusile.frontend.graph import Graph
 from fusile.frontend.registry import imports
 from fusile.frontend.site import Site
+from fusile.frontend.subgraph import MAX_UNROLLED, check_unrolled
 from fusile.frontend.value import Value, apply, concat, constant
 from fusile.ir.dims import Dim, Size
 from fusile.ir.dtypes import INT64, is_integer
@@ -157,12 +158,14 @@ def sequence_map(site: Site, first: Value, *others: Value, body: Graph) -> list[
         op = partial(MapSequence, step.module, len(sequences), label=label)
         return site.declare(op, result, *sequences, *step.captures).parts
 
-    if not all(isinstance(x, Listed) for x in sequences) and (results := site.closed(closed)):
+    short = all(isinstance(x, Listed) and len(x.items) <= MAX_UNROLLED for x in sequences)
+    if not short and (results := site.closed(closed)):
         return results
     if len(lengths := {int(site.constant(sequence_length(x))) for x in sequences}) > 1:
         raise FusileError(f"its sequences have the lengths {sorted(lengths)}")
+    check_unrolled(length := lengths.pop())
     steps = []
-    for index in range(lengths.pop()):
+    for index in range(length):
         inputs = [sequence_at(site, x, constant(index, INT64)) if x in sequences else x for x in operands]
         steps.append(site.inline(body, inputs, f"item{index}"))
     return [_listed(step[at] for step in steps) for at in range(len(body.outputs))]

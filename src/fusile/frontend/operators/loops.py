@@ -10,7 +10,7 @@ from fusile.frontend.operators.branches import as_condition
 from fusile.frontend.operators.containers import content
 from fusile.frontend.registry import imports
 from fusile.frontend.site import Site
-from fusile.frontend.subgraph import Subgraph
+from fusile.frontend.subgraph import Subgraph, check_unrolled
 from fusile.frontend.value import Value, concat, constant
 from fusile.ir.dims import Dim, Size, maximum
 from fusile.ir.dtypes import INT64, STRING
@@ -19,7 +19,6 @@ from fusile.ir.shape import OptionalShape, Shape, TupleShape
 from fusile.ops.containers import covering
 from fusile.ops.control import Loop
 
-MAX_UNROLLED = 256  # steps
 _ENDLESS = 2**63 - 1
 _PLAUSIBLE_STEPS = 2**31 - 1  # a larger limit is a way to say "no limit"
 _PEELED_STEPS = 1  # often only the first step is special: it meets an empty list, or a scalar zero
@@ -36,13 +35,6 @@ def stack_rows(rows: Sequence[Value], declared: Shape) -> Value:
     if rows:
         return concat([row.unsqueeze(0) for row in rows], 0)
     return no_rows(Shape(declared.dtype, [dim if isinstance(dim, int) else 0 for dim in declared.dims]))
-
-
-def check_unrolled(steps: int) -> None:
-    if steps > MAX_UNROLLED:
-        raise FusileError(
-            f"its steps differ too much to share a body, and there are more than {MAX_UNROLLED} to compile one by one"
-        )
 
 
 @imports("Loop")

@@ -5,10 +5,10 @@ from functools import partial
 
 from fusile.errors import FusileError
 from fusile.frontend.graph import Graph
-from fusile.frontend.operators.loops import check_unrolled, no_rows, stack_rows
+from fusile.frontend.operators.loops import no_rows, stack_rows
 from fusile.frontend.registry import Ints, imports
 from fusile.frontend.site import Site
-from fusile.frontend.subgraph import Subgraph
+from fusile.frontend.subgraph import Subgraph, check_unrolled
 from fusile.frontend.value import Value, concat, from_sizes
 from fusile.ir.dims import Size
 from fusile.ir.guards import Guard
