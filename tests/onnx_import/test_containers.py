@@ -62,6 +62,7 @@ def test_a_loop_appends_to_a_list(target):
     calls = [{"trips": np.array(trips), "x": ramp(n)} for trips, n in [(3, 2), (6, 4)]]
     engine = assert_agrees(parse_model(APPENDING), target, *calls)
     assert engine.variants == 1
+    assert target == "ref" or engine.host_steps == ["SequenceEmpty node 'none'", "ConcatFromSequence node 'y'"]
     with pytest.raises(fusile.FusileError, match="no items"):
         engine.run({"trips": np.array(0), "x": ramp(2)})
 

@@ -280,3 +280,14 @@ def test_a_scan_with_an_axis_from_data_is_unrolled(target):
     }""")
     [y] = fusile.compile(model, target).run({"x": ramp(2, 2, 2), **ints(axes=[[0], [1]])})
     assert y.tolist() == [[4, 6], [11, 15]]
+
+
+def test_carried_values_do_not_share_memory(target):
+    model = parse_model("""g (int64 trips, float[n] x) => (y, z, w) <bool go = {1}> {
+        h = Neg(x)
+        a, b, c = Loop(trips, go, h, h, x) <body = step (int64 i, bool on, p, q, r) => (on, q, sum, sum2) {
+            sum = Add(p, q)  sum2 = Identity(sum)
+        }>
+        y = Exp(a)  z = Abs(b)  w = Add(c, h)
+    }""")
+    assert_compiled_once(model, target, *({"x": ramp(3) / 9, **ints(trips=trips)} for trips in (0, 1, 4)))

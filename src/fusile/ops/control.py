@@ -122,10 +122,12 @@ class Iteration(Control):
 class Loop(Iteration, name="loop"):
     """`loop(limit, proceed, *carried, *first rows, *captured)`: counts from `first` up to `limit`, while `proceed`.
 
-    The body maps `(count, *carried, *captured)` to `(proceed, *carried, *rows)`.
+    The body maps `(count, *carried, *captured)` to `(proceed, *carried, *rows)`. For the carried sequences at the
+    places in `appends`, it gives just the item to add.
     """
 
     first: int = 0
+    appends: tuple[int, ...] = ()
 
     def run(self, call: Call, limit: Array, proceed: Array, *operands: Any) -> Sequence[Any]:
         carried, starts, captured = self._split(operands)
@@ -134,6 +136,8 @@ class Loop(Iteration, name="loop"):
             if not proceed:
                 break
             proceed, *results = call(self.body, [np.array(count, INT64), *carried, *captured])
+            for place in self.appends:
+                results[place] = [*carried[place], results[place]]
             carried = results[: self.carried]
             if self.stacked:
                 steps.append(results[self.carried :])

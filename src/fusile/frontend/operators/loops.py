@@ -15,8 +15,9 @@ from fusile.frontend.value import Value, concat, constant
 from fusile.ir.dims import Dim, Size, maximum
 from fusile.ir.dtypes import INT64, STRING
 from fusile.ir.inputs import UnrankedShape
+from fusile.ir.module import Instruction
 from fusile.ir.shape import OptionalShape, Shape, TupleShape
-from fusile.ops.containers import covering
+from fusile.ops.containers import InsertItem, covering
 from fusile.ops.control import Loop
 
 _ENDLESS = 2**63 - 1
@@ -64,6 +65,20 @@ def loop(
         state.inline_step(site)
 
 
+def _hoist_appends(body: Subgraph) -> tuple[int, ...]:
+    """Leaves it to the loop to append to a carried sequence, which the body would have to copy at each step."""
+    proceed, *results = body.module.results
+    places = []
+    for place, carried in enumerate(body.inputs[1:]):
+        match results[place]:
+            case Instruction(InsertItem(), [sequence, item]) if sequence is carried.instruction:
+                results[place] = item
+                places.append(place)
+    body.module.set_inputs(body.module.seal(), [proceed, *results])
+    body.module.remove_unread()
+    return tuple(places)
+
+
 @dataclass
 class _LoopState:
     """A loop after the steps that have been inlined."""
@@ -91,7 +106,7 @@ class _LoopState:
         starts = self.stacks() if self.steps else map(no_rows, rows)
         length = self._length(body)
         shapes = [*carried, *(Shape(row.dtype, [length, *row.dims]) for row in rows)]
-        op = partial(Loop, body.module, len(carried), len(rows), len(self.steps), label=label)
+        op = partial(Loop, body.module, len(carried), len(rows), len(self.steps), _hoist_appends(body), label=label)
         operands = [self.limit, self.proceed, *self.carried, *starts, *body.captures]
         finals = site.declare(op, TupleShape(*shapes), *operands).parts
         for index, shape in enumerate(updated):
