@@ -1,0 +1,57 @@
+"""The CPU target: generated vector kernels, run on a native thread pool."""
+
+from dataclasses import replace
+from functools import partial
+
+from fusile import passes
+from fusile.ir.module import Instruction, Module
+from fusile.ops.indexing import Concat
+from fusile.passes.forget_buffers import forget_buffers
+from fusile.passes.runner import Pass
+from fusile.runtime.bodies import Body
+from fusile.targets import Options, compile_module
+from fusile.targets.cpu.codegen.isa import Isa, host_isa
+from fusile.targets.cpu.codegen.memory import NATIVE_TYPES
+from fusile.targets.cpu.compiler import has_kernel
+from fusile.targets.cpu.executable import CpuExecutable
+from fusile.targets.cpu.pack_weights import pack_weights, widen_sums
+from fusile.targets.cpu.pool import Pool, available_cores
+
+
+def _gets_buffer(at: Instruction) -> bool:
+    """A concat needs no kernel of its own: `eliminate_concat` turns it into its parts'."""
+    return has_kernel(at) or (isinstance(at.op, Concat) and at.dtype in NATIVE_TYPES)
+
+
+MEMORY = passes.AllocationModel(has_kernel=_gets_buffer)
+
+
+class Target:
+    def __init__(self, options: Options, isa: Isa | None = None, pool: Pool | None = None) -> None:
+        self.options, self.isa = options, isa or host_isa()
+        self.pool = pool or Pool(options.threads or available_cores())
+
+    def passes(self) -> list[Pass]:
+        return [
+            forget_buffers,
+            passes.specialize,
+            passes.rewrite_quantization,
+            widen_sums,
+            passes.simplify,
+            passes.choose_layouts,
+            partial(pack_weights, isa=self.isa),
+            partial(passes.fuse, fusible=has_kernel),
+            passes.auto_contiguous,
+            partial(passes.lowering, model=MEMORY),
+            passes.eliminate_contiguous,
+            partial(passes.replace_allocate, model=MEMORY),
+            passes.adjust_allocation,
+            passes.eliminate_concat,
+            passes.inplace,
+            passes.plan_memory,
+        ]
+
+    def load(self, module: Module) -> CpuExecutable:
+        inner = Target(replace(self.options, observe=None), self.isa, self.pool)
+        compile_body = partial(Body, compile_module=partial(compile_module, inner))
+        return CpuExecutable(module, self.isa, self.pool, compile_body, self.options.progress)

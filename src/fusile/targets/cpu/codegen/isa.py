@@ -1,0 +1,34 @@
+"""What kernels need to know of a processor."""
+
+from dataclasses import dataclass
+from functools import cache
+
+import llvmlite.binding as llvm
+
+from fusile.ir.dtypes import DType, working_type
+
+
+@dataclass(frozen=True)
+class Isa:
+    triple: str
+    cpu: str
+    features: str
+    vector_bytes: int
+    registers: int
+
+    @property
+    def is_x86(self) -> bool:
+        return self.triple.startswith("x86")
+
+    def lanes(self, dtype: DType) -> int:
+        """Narrow types count as 32 bits, since kernels mix them with float32."""
+        return self.vector_bytes // max(working_type(dtype).itemsize, 4)
+
+
+@cache
+def host_isa() -> Isa:
+    features = llvm.get_host_cpu_features()
+    triple = llvm.get_process_triple()
+    vector_bytes = 64 if features.get("avx512f") else 32 if features.get("avx") else 16
+    registers = 16 if triple.startswith("x86") and vector_bytes < 64 else 32
+    return Isa(triple, llvm.get_host_cpu_name(), features.flatten(), vector_bytes, registers)

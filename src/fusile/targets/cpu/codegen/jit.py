@@ -1,0 +1,78 @@
+"""From LLVM IR to code that can be called."""
+
+import ctypes
+import itertools
+import sys
+import threading
+from collections.abc import Iterable
+from functools import cache, lru_cache
+from typing import Any
+
+import llvmlite.binding as llvm
+
+from fusile.targets.cpu.codegen.function import Code
+from fusile.targets.cpu.codegen.isa import Isa, host_isa
+
+_LOCK = threading.RLock()  # all of llvmlite shares one LLVM context
+_LIBRARY_NUMBERS = itertools.count()
+
+
+@cache
+def _machine(isa: Isa) -> Any:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    target = llvm.Target.from_triple(isa.triple)
+    return target.create_target_machine(isa.cpu, isa.features, opt=2, reloc="pic", codemodel="small")
+
+
+@cache
+def _jit() -> Any:
+    return llvm.create_lljit_compiler(_machine(host_isa()), use_jit_link=sys.platform != "win32")
+
+
+def _optimized(code: Code, isa: Isa) -> Any:
+    """Kernels are vectorized and unrolled as written, so LLVM only has to tidy up."""
+    machine = _machine(isa)
+    module = llvm.parse_assembly(code.text)
+    module.triple, module.data_layout = isa.triple, str(machine.target_data)
+    module.verify()
+    tuning = llvm.create_pipeline_tuning_options(speed_level=2)
+    tuning.loop_vectorization = tuning.slp_vectorization = tuning.loop_unrolling = tuning.loop_interleaving = False
+    builder = llvm.create_pass_builder(machine, tuning)
+    builder.getModulePassManager().run(module, builder)
+    return module
+
+
+@lru_cache(maxsize=2048)
+def object_code(code: Code, isa: Isa) -> bytes:
+    with _LOCK:
+        return bytes(_machine(isa).emit_object(_optimized(code, isa)))
+
+
+def assembly(code: Code, isa: Isa) -> str:
+    with _LOCK:
+        return str(_machine(isa).emit_assembly(_optimized(code, isa)))
+
+
+def with_callees(codes: Iterable[Code]) -> list[Code]:
+    return list(dict.fromkeys(each for code in codes for each in (*with_callees(code.callees), code)))
+
+
+class Library:
+    """Linked functions. Their code is unloaded when this is dropped."""
+
+    def __init__(self, codes: Iterable[Code], isa: Isa, python_api: Iterable[str] = ()) -> None:
+        builder = llvm.JITLibraryBuilder().add_current_process()
+        for code in with_callees(codes):
+            builder.add_object_img(object_code(code, isa)).export_symbol(code.name)
+        for name in python_api:
+            builder.import_symbol(name, ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value)
+        with _LOCK:
+            self._tracker = builder.link(_jit(), f"fusile{next(_LIBRARY_NUMBERS)}")
+
+    def address(self, code: Code) -> int:
+        return int(self._tracker[code.name])
+
+    def function(self, code: Code, parameters: int) -> Any:
+        """A Python callable that takes integers and addresses, and releases the GIL. Keep this library alive."""
+        return ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * parameters)(self.address(code))

@@ -1,0 +1,102 @@
+"""A lowered module as a schedule of native runs and host steps."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from itertools import groupby
+
+import numpy as np
+
+from fusile.ir.builtins import Buffer, Element, Literal, Parameter, Place, Return
+from fusile.ir.dims import Size, static
+from fusile.ir.evaluate import check_guards
+from fusile.ir.module import Instruction, Module
+from fusile.ir.op import ControlOp
+from fusile.ops.custom import Custom
+from fusile.ops.memory import InPlace, Lowered, unwrapped
+from fusile.ops.sizes import Inspection
+from fusile.passes.aliases import Aliases
+from fusile.runtime.bodies import Body
+from fusile.runtime.executable import Launch
+from fusile.targets.cpu.codegen.isa import Isa
+from fusile.targets.cpu.codegen.jit import Library, object_code, with_callees
+from fusile.targets.cpu.codegen.kernel import CACHE_LINE
+from fusile.targets.cpu.compiler import has_kernel, write_kernel
+from fusile.targets.cpu.launcher import Binding, Workspace
+from fusile.targets.cpu.pool import Pool, aligned_bytes
+from fusile.targets.cpu.steps import NativeRun, Step
+
+
+class CpuExecutable:
+    """A region is a piece of memory whose address the frame holds: an input, a literal, an arena, an output, or the
+    result of a host step."""
+
+    def __init__(
+        self,
+        module: Module,
+        isa: Isa,
+        pool: Pool,
+        compile_body: Callable[[Module], Body],
+        progress: Callable[[str], None],
+    ) -> None:
+        self.module, self.isa, self.pool = module, isa, pool
+        self.aliases = Aliases.of(module)
+        self.regions: dict[Instruction, int] = {}
+        self.late = frozenset(dim.symbol for at in module for dim in at.op.binds)
+        """The symbols that get their values during a call."""
+        self.bodies = {
+            id(body): compile_body(body) for at in module if isinstance(at.op, ControlOp) for body in at.op.modules
+        }
+        steps = {at: self._step(at) for at in module if isinstance(at.op, Lowered | InPlace) and has_kernel(at)}
+        codes = with_callees(step.kernel.code for step in steps.values())
+        for done, code in enumerate(codes):
+            progress(f"generating code: {done} of {len(codes)} kernels")
+            object_code(code, isa)
+        self._library = Library(codes, isa) if codes else None
+        self.schedule = list(self._schedule(steps))
+        _gather_literals([at for at in self.regions if isinstance(at.op, Literal)])
+        self.idle: list[Workspace] = []
+
+    def _step(self, at: Instruction) -> Step:
+        operands = at.inputs[:-1] if isinstance(at.op, Lowered) else at.inputs
+        kernel = write_kernel(unwrapped(at.op), at.shape, tuple(operand.shape for operand in operands), self.isa)
+        return Step(at, kernel, [self._location(value) for value in (at, *operands)])
+
+    def _location(self, value: Instruction) -> tuple[int, Size]:
+        root, offset = self.aliases.root[value], self.aliases.offset[value] * value.dtype.itemsize
+        if isinstance(root.op, Place):
+            root, offset = root.inputs[0], offset + root.op.start
+        return self.regions.setdefault(root, len(self.regions)), offset
+
+    def _schedule(self, steps: Mapping[Instruction, Step]) -> Iterator[NativeRun | Instruction]:
+        """Buffers are set up before the run of kernels that they stand in, so as not to split it."""
+        acting = [
+            at for at in self.module if not at.viewed and not isinstance(at.op, Parameter | Literal | Place | Return)
+        ]
+        for native, group in groupby(acting, key=lambda at: at in steps or isinstance(at.op, Buffer)):
+            members = list(group)
+            yield from (at for at in members if at not in steps)
+            if native and (run := [steps[at] for at in members if at in steps]):
+                assert self._library
+                yield NativeRun(run, [self._library.address(step.kernel.code) for step in run])
+
+    @property
+    def host_steps(self) -> list[str]:
+        """Control flow, reading a size and the user's own operators leave nothing for a kernel to do."""
+        exempt = Buffer | Element | Inspection | ControlOp | Custom
+        own = (at for at in self.schedule if isinstance(at, Instruction) and not isinstance(unwrapped(at.op), exempt))
+        inner = (step for body in self.bodies.values() for step in body.executable.host_steps)
+        return list(dict.fromkeys([*(at.describe() for at in own), *inner]))
+
+    def bind(self, sizes: Mapping[str, int]) -> Launch:
+        return Binding(self, sizes, check_guards(self.module.guards, sizes))
+
+
+def _gather_literals(literals: list[Instruction]) -> None:
+    """Into one block, in the order of use: it can have huge pages, and prefetching runs on into the next layer."""
+    starts = np.cumsum([0, *(-(-static(at.shape.bytes) // CACHE_LINE) * CACHE_LINE for at in literals)])
+    block = aligned_bytes(int(starts[-1]))
+    for at, start in zip(literals, starts, strict=False):
+        home = at.shape.view(block, start)
+        home[...] = at.op.evaluate()
+        at.op = Literal(home)

@@ -1,0 +1,30 @@
+"""Which function writes the kernel for which operator."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from fusile.ir.op import Op
+
+Writer = Callable[..., None]
+W = TypeVar("W", bound=Writer)
+
+_WRITERS: dict[type[Op], Writer] = {}
+
+
+def kernel(*kinds: type[Op]) -> Callable[[W], W]:
+    """Registers `write(k, op, result, *operands)`, where `k` is a `Kernel` and the rest are `Tensor`s.
+
+    It must be right for any strides, since layouts change after it is chosen. An `Anchor`'s writer gets an
+    `Epilogue` as its result.
+    """
+
+    def register(write: W) -> W:
+        _WRITERS.update(dict.fromkeys(kinds, write))
+        return write
+
+    return register
+
+
+def writer_for(op: Op) -> Writer | None:
+    kinds: tuple[Any, ...] = type(op).__mro__
+    return next((_WRITERS[kind] for kind in kinds if kind in _WRITERS), None)

@@ -1,0 +1,109 @@
+"""Pools and depthwise convolutions: the channels are the lanes, and a few pixels of a row are done at once."""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+
+from fusile.ir.dims import Size, at_most, ceil_divide, product
+from fusile.ops.reduce import neutral_element
+from fusile.ops.window import Convolution, Pool, Windowed
+from fusile.targets.cpu.codegen.function import Variable
+from fusile.targets.cpu.codegen.kernel import Kernel
+from fusile.targets.cpu.codegen.tensor import Index, Lanes, Tensor
+from fusile.targets.cpu.codegen.value import Operand, Value
+from fusile.targets.cpu.kernels.epilogue import Epilogue
+from fusile.targets.cpu.kernels.pointwise import combine
+from fusile.targets.cpu.kernels.registry import kernel
+
+Step = Callable[[Value, Value], Value]  # from a total and an element to the next total
+StepAt = Callable[[Lanes, Sequence[Operand]], Step]  # for some channels and a place in the window
+
+_PIXELS = (8, 7, 6, 5, 4)  # at once; there are registers for eight totals
+_UNROLLED_TAPS = 7
+
+
+@kernel(Pool)
+def pool(k: Kernel, op: Pool, result: Epilogue, x: Tensor) -> None:
+    def step_at(channels: Lanes, tap: Sequence[Operand]) -> Step:
+        return lambda total, element: combine(op.combine, total, element)
+
+    _Slider(k, op, op.window, x, neutral_element(op.combine, x.dtype), step_at).write(result)
+
+
+@kernel(Convolution)
+def depthwise(k: Kernel, op: Convolution, result: Epilogue, x: Tensor, weights: Tensor) -> None:
+    """Any other convolution has been packed by now."""
+
+    def step_at(channels: Lanes, tap: Sequence[Operand]) -> Step:
+        weight = weights[channels, 0, *tap]
+        return lambda total, element: element.multiply_add(weight, total)
+
+    _Slider(k, op, weights.dims[2:], x, 0, step_at).write(result)
+
+
+class _Slider:
+    def __init__(
+        self, k: Kernel, op: Windowed, window: Sequence[Size], x: Tensor, neutral: float, step_at: StepAt
+    ) -> None:
+        self.k, self.op, self.window, self.x, self.step_at = k, op, window, x, step_at
+        self.neutral = k.constant(neutral, x.dtype)
+        *self.lines, self.width = op.positions(x.dims[2:], window)
+        self.pixels = _PIXELS[0]
+        if isinstance(width := self.width, int):
+            self.pixels = min(min(_PIXELS, key=lambda count: -width % count), max(width, 1))
+        self.blocks = ceil_divide(self.width, self.pixels)
+
+    def write(self, result: Epilogue) -> None:
+        k, (batch, channels, *_) = self.k, self.x.dims
+        lanes = min(k.isa.lanes(self.x.dtype), k.lanes_for(channels, self.x.dtype))
+        cost = channels * self.pixels * (product(self.window) // 4 + 1)
+        with k.parallel([batch, *self.lines, self.blocks], cost) as (image, *line, block):
+            first = block * self.pixels
+            for some in k.vector_loop(channels, lanes):
+                totals = [k.var(self.neutral.splat(lanes)) for _ in range(self.pixels)]
+                self._accumulate(totals, image, some, line, first)
+                for pixel, total in enumerate(totals):
+                    with ExitStack() as guard:
+                        if not at_most((self.blocks - 1) * self.pixels + pixel + 1, self.width):
+                            guard.enter_context(k.when(first + pixel < self.width))
+                        result[image, some, *line, first + pixel] = total.value
+
+    def _accumulate(
+        self, totals: list[Variable], image: Value, channels: Lanes, line: list[Value], first: Value
+    ) -> None:
+        k, op, taps = self.k, self.op, self.window[-1]
+        with k.nest(self.window[:-1]) as outer:
+            places = [
+                at * op.strides[axis] + tap * op.dilations[axis] - op.pads[axis]
+                for axis, (at, tap) in enumerate(zip(line, outer, strict=True))
+            ]
+            inside = k.index(self.x.dims[-1]) > 0
+            for place, size in zip(places, self.x.dims[2:], strict=False):
+                inside &= (place >= 0) & (place < size)
+            with k.when(inside):
+                row: list[Index] = [image, channels, *places]
+                if isinstance(taps, int) and taps <= _UNROLLED_TAPS:
+                    steps = [self.step_at(channels, [*outer, tap]) for tap in range(taps)]
+                    self._sweep(totals, row, first * op.strides[-1], steps, slack=0)
+                    return
+                with k.loop(taps) as tap:
+                    start, slack = first * op.strides[-1] + tap * op.dilations[-1], (taps - 1) * op.dilations[-1]
+                    self._sweep(totals, row, start, [self.step_at(channels, [*outer, tap])], slack)
+
+    def _sweep(self, totals: list[Variable], row: list[Index], start: Value, steps: list[Step], slack: Size) -> None:
+        """Loads each element once for all the pixels and taps that use it. `start` may lie `slack` further right."""
+        stride, dilation = self.op.strides[-1], self.op.dilations[-1]
+        pad, size = self.op.pads[len(self.lines)], self.x.dims[-1]
+        uses: dict[int, list[tuple[Variable, Step]]] = {}
+        for pixel, total in enumerate(totals):
+            for tap, step in enumerate(steps):
+                uses.setdefault(pixel * stride + tap * dilation, []).append((total, step))
+        for shift in sorted(uses):
+            column = start + (shift - pad)
+            furthest = (self.blocks - 1) * self.pixels * stride + slack + shift - pad
+            if at_most(pad, shift) and at_most(furthest + 1, size):
+                element = self.x[*row, column]
+            else:
+                inside = (column >= 0) & (column < size)
+                element = inside.select(self.x[*row, inside.select(column, 0)], self.neutral)
+            for total, step in uses[shift]:
+                total.value = step(total.value, element)

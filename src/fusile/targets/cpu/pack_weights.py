@@ -1,0 +1,118 @@
+"""Putting matrix products and convolutions into the forms that have kernels."""
+
+import numpy as np
+
+from fusile.ir.builtins import Literal
+from fusile.ir.dims import product
+from fusile.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, Array, working_type
+from fusile.ir.evaluate import evaluate_constant
+from fusile.ir.module import Instruction, Module
+from fusile.ops.indexing import Concat
+from fusile.ops.matmul import Anchor, MatMul
+from fusile.ops.pointwise import Convert, Layout
+from fusile.ops.views import Broadcast, Reshape, Transpose, inverse_order
+from fusile.ops.window import Convolution
+from fusile.passes.choose_layouts import with_channels_last
+from fusile.passes.rewriting import rewrite, rule
+from fusile.targets.cpu.codegen.isa import Isa
+from fusile.targets.cpu.codegen.memory import NATIVE_TYPES
+from fusile.targets.cpu.kernels.tile import tile_for
+from fusile.targets.cpu.packed_ops import Pack, PackedConvolution, PackedMatMul
+
+_NARROWED_FROM = 1 << 14  # elements; smaller weights stay in cache anyway
+
+
+def is_depthwise(at: Instruction) -> bool:
+    return isinstance(at.op, Convolution) and at.op.groups == at.dims[1] != 1 and at.inputs[1].dims[1] == 1
+
+
+@rule(Anchor)
+def _widen(at: Instruction) -> Instruction | None:
+    wide = working_type(at.dtype)
+    return None if wide == at.dtype else Convert(at.dtype)(at.op(*(Convert(wide)(x) for x in at.inputs)))
+
+
+def widen_sums(module: Module) -> None:
+    """Products and pools of 16-bit floats work in float32."""
+    rewrite(module, [_widen])
+
+
+def pack_weights(module: Module, isa: Isa) -> None:
+    """Constant operands are packed now, and others by a kernel."""
+    packed: dict[Instruction, Instruction] = {}
+
+    def panels(matrix: Instruction) -> Instruction:
+        if matrix not in packed or not packed[matrix].module:
+            packed[matrix] = Pack(tile_for(isa, matrix.dtype).columns)(matrix)
+            if (data := _known(matrix)) is not None:
+                packed[matrix] = Literal(packed[matrix].op.evaluate(_narrowest(data)))()
+        return packed[matrix]
+
+    @rule(MatMul, Convolution)
+    def pack(at: Instruction) -> Instruction | None:
+        x, weights = at.inputs
+        if at.dtype not in NATIVE_TYPES:
+            return None
+        if not isinstance(op := at.op, Convolution):
+            return PackedMatMul(weights.dims[-1])(x, panels(weights))
+        if is_depthwise(at):
+            return _with_channel_vectors(at)
+        filters, channels, *window = weights.dims
+        by_window = Transpose((0, *range(2, weights.shape.rank), 1))(weights)
+        matrices = Transpose((0, 2, 1))(
+            Reshape((op.groups, filters // op.groups, product(window) * channels))(by_window)
+        )
+        return PackedConvolution(
+            strides=op.strides,
+            dilations=op.dilations,
+            channels_last=op.channels_last,
+            groups=op.groups,
+            window=tuple(window),
+            filters=filters,
+        )(with_channels_last(_padded(x, op)), panels(matrices))
+
+    rewrite(module, [pack])
+
+
+def _known(at: Instruction) -> Array | None:
+    """Only a few views stand between folded weights and their use."""
+    source = at
+    while isinstance(source.op, Transpose | Reshape):
+        [source] = source.inputs
+    data: Array | None = evaluate_constant(at) if isinstance(source.op, Literal) else None
+    return data
+
+
+def _narrowest(weights: Array) -> Array:
+    """Weights that are exactly 16-bit values are stored as such: half the memory traffic, at no loss."""
+    if weights.dtype == FLOAT32 and weights.size >= _NARROWED_FROM:
+        for narrow in (BFLOAT16, FLOAT16):
+            with np.errstate(all="ignore"):
+                if all(
+                    np.array_equal(part.astype(narrow).astype(FLOAT32), part) for part in (weights.flat[:64], weights)
+                ):
+                    return weights.astype(narrow)
+    return weights
+
+
+def _padded(x: Instruction, op: Convolution) -> Instruction:
+    """By concatenation, so that the producer can write straight into the padded buffer."""
+    rank = len(op.strides)
+    for axis in reversed(range(2, 2 + rank)):
+        zero = Literal(np.zeros((), x.dtype))()
+        before, after = (
+            [Broadcast((*x.dims[:axis], pad, *x.dims[axis + 1 :]))(zero)] * (pad != 0)
+            for pad in op.pads[axis - 2 :: rank]
+        )
+        x = Concat(axis)(*before, x, *after) if before or after else x
+    return x
+
+
+def _with_channel_vectors(at: Instruction) -> Instruction | None:
+    x, weights = at.inputs
+    if weights.shape.strides[0] == 1:
+        return None
+    order = (*range(1, weights.shape.rank), 0)
+    if (data := _known(weights)) is None:
+        return at.op(x, Layout(order)(weights))
+    return at.op(x, Transpose(inverse_order(order))(Literal(data.transpose(order))()))
