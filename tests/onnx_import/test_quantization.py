@@ -4,7 +4,7 @@ from onnx.reference import ReferenceEvaluator
 
 import fusile
 from fusile.ops.block_formats import FORMATS
-from tests.oracle import assert_agrees, node_model
+from tests.oracle import assert_agrees, node_model, parse_model
 
 
 def random_bytes(rng, dims, dtype=np.uint8):
@@ -84,3 +84,21 @@ def test_a_payload_that_does_not_fit_is_refused(name, message):
     )
     with pytest.raises(fusile.FusileError, match=message):
         fusile.parse_onnx(model)
+
+
+@pytest.mark.parametrize("spelling", ["bits = 3", "radix = 3, group_size = 5"])
+def test_packed_codes_of_any_count_unpack_again(target, rng, spelling):
+    model = parse_model(
+        f"""g (uint8[rows, n] x) => (uint8[rows, n] y) {{
+            words = Pack<{spelling}>(x)
+            dims = Shape(x)  count = Gather(dims, last)
+            y = Unpack<{spelling}>(words, count)
+        }}""",
+        opset=29,
+        weights={"last": np.int64(-1)},
+    )
+    engine = fusile.compile(model, target)
+    for dims in [(2, 7), (3, 40), (2, 1), (2, 0)]:
+        x = rng.integers(0, 3, dims, np.uint8)
+        np.testing.assert_array_equal(engine.run({"x": x})[0], x, strict=True)
+    assert engine.variants == 1
