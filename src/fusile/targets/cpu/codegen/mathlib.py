@@ -52,6 +52,33 @@ def log(x: Value) -> Value:
     return ((x > 0) & (x < math.inf)).select(result, special)
 
 
+def expm1(x: Value) -> Value:
+    if x.dtype != FLOAT32:
+        return x.libm("expm1")
+    series = x * _polynomial(x, [1 / math.factorial(n) for n in range(1, 9)])
+    return (abs(x) < 0.5).select(series, exp(x) - 1)
+
+
+def log1p(x: Value) -> Value:
+    """What the sum with 1 rounds away is added back, times the logarithm's slope."""
+    if x.dtype != FLOAT32:
+        return x.libm("log1p")
+    total = x + 1
+    rough = log(total)
+    return (abs(rough) < math.inf).select(rough + (x - (total - 1)) / total, rough)
+
+
+def atan(x: Value) -> Value:
+    """A series around the nearest multiple of 45 degrees."""
+    if x.dtype != FLOAT32:
+        return x.libm("atan")
+    size = abs(x)
+    flat, steep = size < math.tan(math.pi / 8), size > math.tan(3 * math.pi / 8)
+    rest = flat.select(size, steep.select(-1, size - 1)) / flat.select(1, steep.select(size, size + 1))
+    series = rest * _polynomial(rest * rest, [(-1) ** n / (2 * n + 1) for n in range(9)])
+    return (series + flat.select(0, steep.select(x.like(math.pi / 2), math.pi / 4))).intrinsic("copysign", x)
+
+
 def _saturating(x: Value, limit: float, numerator: Sequence[float], denominator: Sequence[float]) -> Value:
     """An odd rational function that is exactly 1 from `limit` on."""
     square = x * x

@@ -28,6 +28,22 @@ def _remainder(a: Value, b: Value) -> Value:
     return a.libm("fmod", b) if a.dtype.kind == "f" else b.equals(0).select(0, a - _divide(a, b) * b)
 
 
+def _integer_power(base: Value, exponent: Value) -> Value:
+    """By repeated squaring. Only 1 and -1 have negative powers that are not 0, and for them parity decides."""
+    k, negative = base.function, exponent < 0
+    factor, bits = k.var(base), k.var(negative.select(exponent & 1, exponent))
+    power = k.var(base.like(1).splat(max(base.lanes, exponent.lanes)))
+    with k.forever() as leave_if:
+        leave_if(~(bits.value > 0).any())
+        power.value = (bits.value & 1).equals(1).select(power.value * factor.value, power.value)
+        factor.value, bits.value = factor.value * factor.value, bits.value >> 1
+    return (negative & ~abs(base).equals(1)).select(0, power.value)
+
+
+def _shifts_all_out(count: Value) -> Value:
+    return (count < 0) | (count >= 8 * count.dtype.itemsize)
+
+
 def _maximum(a: Value, b: Value) -> Value:
     return b.is_nan().select(b, a.at_least(b)) if a.dtype.kind == "f" else a.at_least(b)
 
@@ -54,6 +70,7 @@ EMITTERS: dict[type[Op], Callable[..., Value]] = {
     pointwise.Div: _divide,
     pointwise.Remainder: _remainder,
     pointwise.Pow: lambda x, y: x.libm("pow", y),
+    pointwise.IntegerPow: _integer_power,
     pointwise.Max: _maximum,
     pointwise.Min: _minimum,
     pointwise.Neg: operator.neg,
@@ -67,14 +84,19 @@ EMITTERS: dict[type[Op], Callable[..., Value]] = {
     pointwise.Or: operator.or_,
     pointwise.Xor: operator.xor,
     pointwise.Not: operator.invert,
+    pointwise.ShiftLeft: lambda x, count: _shifts_all_out(count).select(0, x << count),
+    pointwise.ShiftRight: lambda x, count: _shifts_all_out(count).select((x < 0).select(x.like(-1), 0), x >> count),
     pointwise.Floor: lambda x: x.intrinsic("floor"),
     pointwise.Ceil: lambda x: x.intrinsic("ceil"),
     pointwise.Round: lambda x: x.intrinsic("nearbyint"),
     pointwise.Sqrt: lambda x: x.intrinsic("sqrt"),
     pointwise.Exp: mathlib.exp,
     pointwise.Log: mathlib.log,
+    pointwise.Expm1: mathlib.expm1,
+    pointwise.Log1p: mathlib.log1p,
     pointwise.Sin: lambda x: x.libm("sin"),
     pointwise.Cos: lambda x: x.libm("cos"),
+    pointwise.Atan: mathlib.atan,
     pointwise.Tanh: mathlib.tanh,
     pointwise.Erf: mathlib.erf,
     pointwise.Sigmoid: _sigmoid,
