@@ -29,7 +29,7 @@ def rewrite(module: Module, rules: Iterable[Rule]) -> bool:
     rules = list(rules)
 
     @cache
-    def rules_for(kind: type[Op]) -> list[Rewrite]:
+    def rules_for(kind: type) -> list[Rewrite]:
         return [each.apply for each in rules if issubclass(kind, each.kinds)]
 
     module.seal()

@@ -65,7 +65,7 @@ class CpuExecutable:
     def _location(self, value: Instruction) -> tuple[int, Size]:
         root, offset = self.aliases.root[value], self.aliases.offset[value] * value.dtype.itemsize
         if isinstance(root.op, Place):
-            root, offset = root.inputs[0], offset + root.op.start
+            offset, root = offset + root.op.start, root.inputs[0]
         return self.regions.setdefault(root, len(self.regions)), offset
 
     def _schedule(self, steps: Mapping[Instruction, Step]) -> Iterator[NativeRun | Instruction]:

@@ -81,7 +81,11 @@ class Pointer:
             text = self.function.emit(f"load {kind}, {self}, align 1")
         else:
             active = self.function.constant(True, BOOL) if mask is None else mask
-            operands = [self, active.splat(lanes), self.function.constant(0, stored).splat(lanes)]
+            operands: list[Value | Pointer] = [
+                self,
+                active.splat(lanes),
+                self.function.constant(0, stored).splat(lanes),
+            ]
             text = self.function.call(
                 self._masked("load" if self.lanes == 1 else "gather", lanes), operands, kind, align=0
             )

@@ -74,7 +74,7 @@ class Tensor:
             if stride == 0:
                 continue
             if isinstance(at, Lanes):
-                at, count, step = at.start, at.count, step + stride
+                count, step, at = at.count, step + stride, at.start
             offset = k.index(at) * stride if isinstance(at, Value) else k.index(stride * at)  # type: ignore[operator]
             if offset.lanes > 1:
                 scattered.append(offset)

@@ -96,7 +96,8 @@ class _Rows:
         loops: list[Size] = self.inner[:-1] if self.along else self.inner
         with self.k.nest(loops) as leading:
             if self.along:
-                yield from ([*leading, at] for at in self.k.vector_loop(self.inner[-1], self.lanes))
+                for lanes in self.k.vector_loop(self.inner[-1], self.lanes):
+                    yield (*leading, lanes)
             else:
                 yield leading
 
