@@ -9,6 +9,7 @@ import numpy as np
 
 from fusile.ir.builtins import Buffer, Element, Literal, Parameter, Place, Return
 from fusile.ir.dims import Size, static
+from fusile.ir.dtypes import Array
 from fusile.ir.evaluate import check_guards
 from fusile.ir.module import Instruction, Module
 from fusile.ir.op import ControlOp
@@ -25,6 +26,8 @@ from fusile.targets.cpu.compiler import has_kernel, write_kernel
 from fusile.targets.cpu.launcher import Binding, Workspace
 from fusile.targets.cpu.pool import Pool, aligned_bytes
 from fusile.targets.cpu.steps import NativeRun, Step
+
+_HUGE_LITERAL = 1 << 30  # bytes
 
 
 class CpuExecutable:
@@ -54,7 +57,7 @@ class CpuExecutable:
             object_code(code, isa)
         self._library = Library(codes, isa) if codes else None
         self.schedule = list(self._schedule(steps))
-        _gather_literals([at for at in self.regions if isinstance(at.op, Literal)])
+        _gather_literals([at for at in self.regions if isinstance(at.op, Literal) and not _stays(at.op.data)])
         self.idle: list[Workspace] = []
 
     def _step(self, at: Instruction) -> Step:
@@ -90,6 +93,11 @@ class CpuExecutable:
 
     def bind(self, sizes: Mapping[str, int]) -> Launch:
         return Binding(self, sizes, check_guards(self.module.guards, sizes))
+
+
+def _stays(data: Array) -> bool:
+    """A huge table is read where it lies. If that is a mapped file, only the rows in use take memory."""
+    return data.nbytes >= _HUGE_LITERAL and data.flags.c_contiguous and not data.ctypes.data % CACHE_LINE
 
 
 def _gather_literals(literals: list[Instruction]) -> None:
