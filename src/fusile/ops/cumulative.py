@@ -1,5 +1,6 @@
 """Operators whose result at each place on an axis combines the elements up to that place."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -21,7 +22,7 @@ class Cumulative(Op):
     function: ClassVar[np.ufunc]
 
     def infer(self, x: Shape) -> Shape:
-        return Shape(number_type(x), x.dims)
+        return Shape.in_order(number_type(x), x.dims, x.order)
 
     def evaluate(self, x: Array) -> Array:
         wide = working_type(x.dtype)
@@ -29,6 +30,9 @@ class Cumulative(Op):
 
     def flops(self, result: Shape, x: Shape) -> Size:
         return x.elements
+
+    def overwritable(self, x: Shape) -> Iterable[int]:
+        return (0,)
 
 
 class CumulativeSum(Cumulative, name="cumulative_sum"):

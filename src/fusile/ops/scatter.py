@@ -75,7 +75,7 @@ class Scatter(Op, name="scatter"):
             if self.combine not in COMBINATIONS:
                 raise FusileError(f"updates are combined by {', '.join(COMBINATIONS)}, not by {self.combine!r}")
             COMBINATIONS[self.combine].infer(data, data)
-        return Shape(common_type(data, updates), data.dims)
+        return Shape.in_order(common_type(data, updates), data.dims, data.order)
 
     def requires(self, data: Shape, updates: Shape, *coordinates: Shape) -> Iterator[Guard]:
         yield from _coordinate_guards(coordinates)

@@ -114,6 +114,9 @@ class Pointer:
     def store_pointer(self, pointer: Pointer) -> None:
         self.function.do(f"store {pointer}, {self}")
 
+    def equals(self, other: Pointer) -> Value:
+        return Value(self.function, self.function.emit(f"icmp eq {self}, {other.text}"), BOOL)
+
     def is_null(self) -> Value:
         return Value(self.function, self.function.emit(f"icmp eq {self}, null"), BOOL)
 

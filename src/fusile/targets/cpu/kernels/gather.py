@@ -10,10 +10,10 @@ from fusile.targets.cpu.codegen.value import Value
 from fusile.targets.cpu.kernels.registry import kernel
 
 
-def checked_index(k: Kernel, index: Value, size: Size) -> Value:
+def checked_index(k: Kernel, index: Value, size: Size, from_end: bool = True) -> Value:
     """An index from the user's data, counted from the front. One that is out of range ends the call."""
     index = index.convert(INT64)
-    k.fail_if((index < -size) | (index >= size))
+    k.fail_if((index < (-size if from_end else 0)) | (index >= size))
     return (index < 0).select(index + size, index)
 
 
