@@ -52,6 +52,10 @@ def test_an_index_whose_sign_varies_needs_no_variant(target, offset):
     assert assert_agrees(model, target, *({"x": counting(n)} for n in range(10))).variants == 1
 
 
+def test_a_slice_that_is_empty_at_most_sizes_keeps_its_layout(target):
+    assert_general("Slice", target, [(5, 6), (3, 5), (2, 9)], {"start": ints(-4), "end": ints(4), "axes": ints(1)})
+
+
 def test_bounds_that_are_inputs_may_have_any_sign(target):
     model = parse_model("g (float[N] x, int64[1] start, int64[1] end) => (y) { y = Slice(x, start, end) }")
     calls = [

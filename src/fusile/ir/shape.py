@@ -81,8 +81,20 @@ class Shape:
     def order(self) -> Order:
         """The axes from slowest to fastest. Those whose stride says nothing keep their places."""
         placed = [axis for axis in range(self.rank) if self.dims[axis] != 1 and self.strides[axis] != 0]
-        ranked = iter(sorted(placed, key=lambda axis: -abs(typical(self.strides[axis]))))
+        ranked = iter(self._nesting(placed) or sorted(placed, key=lambda axis: -abs(typical(self.strides[axis]))))
         return tuple(next(ranked) if axis in placed else axis for axis in range(self.rank))
+
+    def _nesting(self, axes: Sequence[int]) -> list[int] | None:
+        """The order in which `axes` are packed, if they are. Typical strides cannot tell, since a size may be 0."""
+        nested: list[int] = []
+        step: Size = 1
+        for _ in axes:
+            fitting = [axis for axis in axes if self.strides[axis] == step and axis not in nested]
+            if not fitting:
+                return None
+            nested.insert(0, fitting[-1])
+            step = step * (self.dims[fitting[-1]] or 1)
+        return nested
 
     def lies_in(self, order: Iterable[int]) -> bool:
         """Whether the elements are packed with the axes in this order."""
