@@ -21,6 +21,8 @@ TOLERANCES = {
     "^test_(dft|stft)": {"atol": 1e-4},
     # Each of a dozen nodes rounds to float16, and the default is a single unit in the last place.
     "^test_attention_.*fp16_expanded": {"rtol": 2e-3},
+    # At a gate of -4, 1 + erf cancels to a thousand units in the last place of erf, so a single one is too many.
+    "^test_geglu": {"atol": 1e-6},
     # These graphs compute log(1 + tiny), which is 0 in their type, but expect log1p(tiny).
     "^test_logsoftmax_small_log_probability_.*_expanded(_ver18)?_cpu": {"atol": 1e-4},
 }
