@@ -13,6 +13,14 @@ class FusileError(Exception):
         super().__init__(printable(message))
 
 
+class MissingCompanion(FusileError):
+    """A model's external data is not beside it. Whoever downloaded the model can fetch that too."""
+
+    def __init__(self, message: str, location: str = "") -> None:
+        super().__init__(message)
+        self.location = location
+
+
 class OperandError(FusileError):
     """An operator met a bad value in one of its operands, which the evaluator traces back to an input."""
 

@@ -1,1 +1,29 @@
-"""The `fusile` command."""
+"""The `fusile` command. It exits with 1 for a mismatch, and with 2 for an error."""
+
+from typing import Any
+
+import click
+
+from fusile.cli import commands
+from fusile.errors import FusileError
+
+
+class _Failure(click.ClickException):
+    exit_code = 2
+
+
+class _Group(click.Group):
+    def invoke(self, context: click.Context) -> Any:
+        try:
+            return super().invoke(context)
+        except FusileError as error:
+            raise _Failure(str(error)) from error
+
+
+@click.group(cls=_Group, commands=[commands.run, commands.perf, commands.verify, commands.inspect, commands.explain])
+@click.version_option(package_name="fusile")
+def main() -> None:
+    """Compiles ONNX models into fused machine code.
+
+    MODEL is an ONNX file, or hf://OWNER/REPO/FILE for one on Hugging Face.
+    """

@@ -213,5 +213,5 @@ class Scope:
         if self.example is None:
             raise NeedsExample(f"{instruction.describe()} decides a rank or an axis, but is known only in a call.")
         seen: dict[bool, Any] = {}
-        evaluate(self.module, self.example, observe=lambda at, value: seen.setdefault(at is instruction, value))
+        evaluate(self.module, self.example, observe=lambda at, value, _: seen.setdefault(at is instruction, value))
         return np.array(seen[True]), True

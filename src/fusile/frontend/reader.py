@@ -12,7 +12,7 @@ import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 
-from fusile.errors import FusileError
+from fusile.errors import FusileError, MissingCompanion
 from fusile.frontend.graph import AttributeReference, Function, Graph, Model, Node
 from fusile.ir.dims import Dim, Size
 from fusile.ir.dtypes import STRING, Array, DType, as_dtype, is_float, is_integer
@@ -182,6 +182,8 @@ class _Reader:
         if any(path.anchor or ".." in path.parts for path in (PurePosixPath(location), PureWindowsPath(location))):
             raise FusileError(f"{subject}, which is outside the model's folder.")
         if location not in self.mapped:
+            if not (self.folder / location).exists():
+                raise MissingCompanion(f"{subject}, which cannot be read: there is no such file.", location)
             self.mapped[location] = _map_file(self.folder / location, subject)
         file = self.mapped[location]
         start = int(entries.get("offset", 0))

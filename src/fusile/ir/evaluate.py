@@ -14,7 +14,7 @@ from fusile.ir.module import Instruction, Module, ancestors
 from fusile.ir.op import Call, ControlOp
 from fusile.ir.shape import CompoundShape, Shape
 
-Observer = Callable[[Instruction, Any], None]
+Observer = Callable[[Instruction, Any, Mapping[str, int]], None]  # also gets the symbols known so far
 
 
 def evaluate(
@@ -39,7 +39,7 @@ def evaluate(
         if instruction.op.binds:
             pending = check_guards(pending, known)
         if observe:
-            observe(instruction, values[instruction])
+            observe(instruction, values[instruction], known)
         for operand in set(instruction.inputs):
             unread[operand] -= 1
             if not unread[operand]:

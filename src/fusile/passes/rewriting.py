@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from functools import cache
 
 from fusile.ir.builtins import Literal
 from fusile.ir.dtypes import Array
@@ -27,10 +26,12 @@ def rule(*kinds: type[Op]) -> Callable[[Rewrite], Rule]:
 def rewrite(module: Module, rules: Iterable[Rule]) -> bool:
     """Applies the rules once through the module, and again to what they make. Returns whether any applied."""
     rules = list(rules)
+    by_kind: dict[type[Op], list[Rewrite]] = {}
 
-    @cache
-    def rules_for(kind: type) -> list[Rewrite]:
-        return [each.apply for each in rules if issubclass(kind, each.kinds)]
+    def rules_for(kind: type[Op]) -> list[Rewrite]:
+        if kind not in by_kind:
+            by_kind[kind] = [each.apply for each in rules if issubclass(kind, each.kinds)]
+        return by_kind[kind]
 
     module.seal()
     changed, pending = False, list(module)[::-1]

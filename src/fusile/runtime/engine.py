@@ -14,7 +14,7 @@ from fusile.ir.inputs import TensorInfo, bind_sizes, checked_inputs
 from fusile.ir.module import Module
 from fusile.ir.program import Program
 from fusile.ops.random import STREAMS, Streams
-from fusile.runtime.executable import Executable, Launch
+from fusile.runtime.executable import Executable, Launch, Tracer
 from fusile.runtime.signature import is_ranked, seen_in
 from fusile.runtime.sources import Source
 
@@ -97,6 +97,13 @@ class Engine:
             raise FusileError(f"There is not enough memory for this call: {error}") from None
         finally:
             STREAMS.reset(outer_streams)
+
+    def _trace(self, inputs: Mapping[str, Any], tracer: Tracer) -> Executable:
+        """For the tools: runs these inputs, and then again under `tracer`. Returns what ran them."""
+        self.run(inputs)
+        variant, values = self._variants[0], checked_inputs(self.inputs, inputs)
+        variant.launch_for(values)(values, tracer)
+        return variant.executable
 
     def _run_new_variant(self, values: Sequence[Any]) -> list[Any]:
         """Fixes more and more symbols to this call's sizes, until no guess is wrong."""

@@ -16,15 +16,15 @@ from fusile.ir.guards import Guard
 from fusile.ir.module import Instruction, Module
 from fusile.ir.op import Op
 from fusile.ir.shape import Shape
+from fusile.runtime.executable import Event, Tracer
 from fusile.targets.cpu.codegen.kernel import FRAME_REGIONS
 from fusile.targets.cpu.pool import aligned_bytes
-from fusile.targets.cpu.steps import NativeRun, Step
+from fusile.targets.cpu.steps import NativeRun
 
 if TYPE_CHECKING:
     from fusile.targets.cpu.executable import CpuExecutable
 
 T = TypeVar("T")
-Timer = Callable[[Step, Mapping[str, int], float], None]
 
 
 class Workspace:
@@ -53,23 +53,22 @@ class Binding:
         self.executable, self.sizes, self.pending = executable, sizes, pending
         self.known: dict[object, Any] = {}
 
-    def __call__(self, arguments: Sequence[Any], timer: Timer | None = None) -> list[Any]:
-        """With a `timer`, kernels run one at a time, and it is told how long each took."""
+    def __call__(self, arguments: Sequence[Any], tracer: Tracer | None = None) -> list[Any]:
         idle = self.executable.idle
         try:
             workspace = idle.pop()
         except IndexError:
             workspace = Workspace(self.executable.regions)
         try:
-            return _Call(self, workspace, timer).run(arguments)
+            return _Call(self, workspace, tracer).run(arguments)
         finally:
             idle.append(workspace)
 
 
 class _Call:
-    def __init__(self, binding: Binding, workspace: Workspace, timer: Timer | None) -> None:
+    def __init__(self, binding: Binding, workspace: Workspace, tracer: Tracer | None) -> None:
         self.executable, self.known, self.pending = binding.executable, binding.known, binding.pending
-        self.sizes, self.workspace, self.timer = dict(binding.sizes), workspace, timer
+        self.sizes, self.workspace, self.tracer = dict(binding.sizes), workspace, tracer
         self.values: dict[Instruction, Any] = {}
 
     def run(self, arguments: Sequence[Any]) -> list[Any]:
@@ -83,7 +82,9 @@ class _Call:
             elif isinstance(action.op, Buffer):
                 self._allocate(action)
             else:
+                began = time.perf_counter()
                 self._run_on_host(action)
+                self._trace(action, began)
         return self._results(module)
 
     def _derived(self, key: object, symbols: frozenset[Symbol], derive: Callable[[], T]) -> T:
@@ -125,7 +126,7 @@ class _Call:
         pool, table = self.executable.pool, self._derived(run, run.symbols, lambda: run.table(self.sizes))
         _, scratch = self.workspace.block(None, table.scratch_bytes * pool.threads)
         context = self.workspace.frame_address, scratch, table.scratch_bytes, table.parallel
-        if self.timer is None:
+        if self.tracer is None:
             if (failed := pool.run(table.address, len(run.steps), *context)) >= 0:
                 self._explain_failure(run.steps[failed].instruction)
             return
@@ -133,7 +134,11 @@ class _Call:
             began = time.perf_counter()
             if pool.run(table.address + 8 * start, 1, *context) >= 0:
                 self._explain_failure(step.instruction)
-            self.timer(step, self.sizes, time.perf_counter() - began)
+            self._trace(step.instruction, began)
+
+    def _trace(self, at: Instruction, began: float) -> None:
+        if self.tracer:
+            self.tracer(Event(at, self.sizes, time.perf_counter() - began, lambda: self._value(at)))
 
     def _explain_failure(self, at: Instruction) -> None:
         self._run_on_host(at)

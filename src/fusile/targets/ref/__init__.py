@@ -1,12 +1,15 @@
 """The oracle: NumPy evaluates the program as it was imported or built."""
 
-from collections.abc import Mapping
+import time
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 from fusile.ir.evaluate import evaluate
-from fusile.ir.module import Module
+from fusile.ir.module import Instruction, Module
 from fusile.passes.runner import Pass
-from fusile.runtime.executable import Launch
+from fusile.runtime.executable import Event, Launch, Tracer
 from fusile.targets import Options
 
 
@@ -19,7 +22,18 @@ class Interpreter:
         return list(dict.fromkeys(at.describe() for at in self.module if at.op.pure and at.inputs and not at.viewed))
 
     def bind(self, sizes: Mapping[str, int]) -> Launch:
-        return lambda arguments: evaluate(self.module, arguments, sizes)
+        return partial(self._run, sizes)
+
+    def _run(self, sizes: Mapping[str, int], arguments: Sequence[Any], tracer: Tracer | None = None) -> list[Any]:
+        began = time.perf_counter()
+
+        def observe(at: Instruction, value: Any, known: Mapping[str, int]) -> None:
+            nonlocal began
+            if tracer and at.inputs and not at.viewed:
+                tracer(Event(at, known, time.perf_counter() - began, lambda: value))
+            began = time.perf_counter()
+
+        return evaluate(self.module, arguments, sizes, observe)
 
 
 @dataclass

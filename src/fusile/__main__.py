@@ -1,0 +1,3 @@
+from fusile.cli import main
+
+main(prog_name="fusile")

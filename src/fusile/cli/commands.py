@@ -1,0 +1,164 @@
+"""The commands. Each asks a tool for a report, and prints it."""
+
+import sys
+from pathlib import Path
+from typing import Any
+
+import click
+import numpy as np
+
+from fusile.cli.display import abridged, print_json, print_table, progress
+from fusile.cli.hub import local_path
+from fusile.cli.options import Job, json_option, takes_job
+from fusile.errors import printable
+from fusile.ir.guards import NeedsExample
+from fusile.ir.inputs import checked_inputs
+from fusile.ir.shape import Shape
+from fusile.runtime.signature import is_ranked, seen_in, with_shapes
+from fusile.targets import Options, find_target
+from fusile.tools import explain as explaining
+from fusile.tools.bisect import first_wrong_node, first_wrong_step
+from fusile.tools.feeds import save_outputs
+from fusile.tools.perf import measure
+from fusile.tools.verify import compare, run_onnxruntime
+
+_PREVIEWED = 6  # elements of each output
+
+
+@click.command()
+@takes_job
+@click.option("-o", "--output", type=click.Path(path_type=Path), help="Write the outputs to this .npz or .npy file.")
+@json_option
+def run(job: Job, output: Path | None, as_json: bool) -> None:
+    """Run a model once."""
+    feeds, engine = job.feeds, job.compile()
+    results = engine.run(feeds)
+    named = [(name, value) for (name, _), value in zip(engine.outputs, results, strict=True)]
+    if output:
+        save_outputs(output, named)
+    rows = [{"name": name, **_preview(value)} for name, value in named]
+    if as_json:
+        print_json({"outputs": rows, "host_steps": engine.host_steps})
+    else:
+        print_table(
+            ["output", "shape", "first values"], ([row["name"], row["shape"], " ".join(row["first"])] for row in rows)
+        )
+
+
+def _preview(value: Any) -> dict[str, Any]:
+    if not isinstance(value, np.ndarray):
+        return {"shape": "none" if value is None else f"sequence of {len(value)}", "first": []}
+    return {"shape": str(Shape.of(value)), "first": [str(item) for item in value.flat[:_PREVIEWED]]}
+
+
+@click.command()
+@takes_job
+@click.option("--seconds", type=click.FloatRange(0), default=2.0, show_default=True, help="How long to measure.")
+@click.option("--runs", type=click.IntRange(1), help="Measure this many runs instead.")
+@json_option
+def perf(job: Job, seconds: float, runs: int | None, as_json: bool) -> None:
+    """Time a model, and each of its kernels."""
+    feeds, engine = job.feeds, job.compile()
+    report = measure(engine, feeds, seconds, runs)
+    if as_json:
+        print_json(report)
+        return
+    total = sum(each.milliseconds for each in report.kernels)
+    rows = (
+        [
+            f"{each.milliseconds:.3f}",
+            f"{each.milliseconds / total:.1%}",
+            f"{each.gflops:.1f}",
+            *_kernel_cells(each.kernel, 2),
+        ]
+        for each in report.kernels
+    )
+    print_table([">ms", ">share", ">GFLOP/s", "kernel", "result", "source nodes"], rows)
+    click.echo("latency     " + ", ".join(f"{name} {value:.3f} ms" for name, value in report.latency_ms.items()))
+    click.echo(f"throughput  {report.runs_per_second:.1f} runs/s over {report.runs} runs")
+    memory = report.memory
+    click.echo(
+        f"memory      arena {memory.arena_bytes:,} bytes, largest sum of live tensors {memory.peak_live_bytes:,} bytes"
+    )
+
+
+def _kernel_cells(kernel: explaining.KernelSummary, nodes: int) -> list[str]:
+    return [abridged(kernel.operators, 5), kernel.result, abridged(kernel.nodes, nodes)]
+
+
+@click.command()
+@takes_job
+@click.option("--against", type=click.Choice(["ref", "onnxruntime"]), default="ref", show_default=True)
+@click.option("--tolerance", type=click.FloatRange(0), help="Of |y - y0| / |y0|.  [default: 1e-4, or 2e-2 for 16 bits]")
+@click.option(
+    "--bisect", is_flag=True, help="On a mismatch, name the first node, pass or kernel at which results part."
+)
+@json_option
+def verify(job: Job, against: str, tolerance: float | None, bisect: bool, as_json: bool) -> None:
+    """Compare a target's results with an oracle's. Exits with 1 if they differ."""
+    feeds, engine = job.feeds, job.compile()
+    results, names = engine.run(feeds), [name for name, _ in engine.outputs]
+    expected = job.compile("ref").run(feeds) if against == "ref" else run_onnxruntime(job.path, feeds, names)
+    outputs = [compare(*triple, tolerance) for triple in zip(names, results, expected, strict=True)]
+    agrees, culprit = all(output.agrees for output in outputs), None
+    if bisect and not agrees:
+        with progress("bisecting"):
+            culprit = first_wrong_step(job.source, job.target, feeds, job.shapes, tolerance)
+            if against != "ref":
+                culprit = first_wrong_node(job.path, feeds, tolerance) or culprit
+    if as_json:
+        print_json({"against": against, "agrees": agrees, "outputs": outputs, "parts_at": culprit})
+    else:
+        rows = (
+            [x.name, "-" if x.error is None else f"{x.error:.1e}", "agrees" if x.agrees else "DIFFERS"] for x in outputs
+        )
+        print_table(["output", ">error", f"against {against}"], rows)
+        if bisect and not agrees:
+            click.echo(f"Results part at {printable(culprit)}." if culprit else "No single step exceeds the tolerance.")
+    sys.exit(0 if agrees else 1)
+
+
+@click.command()
+@click.argument("model")
+@json_option
+def inspect(model: str, as_json: bool) -> None:
+    """List a model's inputs, outputs and operators, and whatever is unsupported."""
+    from fusile.frontend.reader import read_model
+    from fusile.tools.summary import summarize
+
+    report = summarize(read_model(local_path(model)))
+    if as_json:
+        print_json(report)
+        return
+    print_table(["input", "shape"], report.inputs.items())
+    print_table(["output", "declared shape"], report.outputs.items())
+    print_table(["operator", ">nodes"], report.operators.items())
+    click.echo(
+        printable("opsets       " + ", ".join(f"{domain} {version}" for domain, version in report.opsets.items()))
+    )
+    click.echo(f"weights      {report.weight_bytes:,} bytes")
+    click.echo(printable(f"unsupported  {', '.join(report.unsupported) or 'nothing'}"))
+
+
+@click.command()
+@takes_job
+@click.option(
+    "--after", metavar="PASS", help='Print the program after this pass, or after "import".  [default: the last]'
+)
+@json_option
+def explain(job: Job, after: str | None, as_json: bool) -> None:
+    """Print the program after any pass, and the kernels with their source nodes."""
+    inputs = with_shapes(job.source.inputs, job.shapes)
+    example = checked_inputs(inputs, job.feeds) if job.inputs else None
+    if example is not None:
+        inputs = seen_in(inputs, example, split_names=True)
+    elif not all(is_ranked(shape) for _, shape in inputs):
+        raise NeedsExample("The model does not declare its inputs' shapes; give --shape or --input.")
+    with progress("running passes"):
+        module = job.source.build(inputs, {}, example).main
+        report = explaining.explain(module, find_target(job.target, Options(job.threads)), after)
+    if as_json:
+        print_json(report)
+        return
+    click.echo(f"# after {report.after}, of: {', '.join(report.passes)}\n{report.program}")
+    print_table(["kernel", "result", "source nodes"], (_kernel_cells(each, len(each.nodes)) for each in report.kernels))

@@ -1,0 +1,86 @@
+"""The arguments that commands share, and what they lead to."""
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property, wraps
+from pathlib import Path
+from typing import Any
+
+import click
+
+from fusile.api import MAX_THREADS, build_engine, open_source
+from fusile.cli.display import progress
+from fusile.cli.hub import local_path
+from fusile.errors import FusileError
+from fusile.ir.dims import Dim
+from fusile.ir.dtypes import Array
+from fusile.runtime.engine import Engine
+from fusile.runtime.signature import ShapeOptions, with_shapes
+from fusile.runtime.sources import Source
+from fusile.targets import TARGETS, Options, find_target
+from fusile.tools.feeds import load_inputs, made_up_inputs
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")
+
+
+@dataclass
+class Job:
+    model: str
+    target: str
+    threads: int | None
+    shape: Sequence[str]
+    inputs: Sequence[str]
+    seed: int
+
+    @cached_property
+    def path(self) -> Path:
+        return local_path(self.model)
+
+    @cached_property
+    def source(self) -> Source:
+        path = self.path  # a download shows its own progress
+        with progress("reading the model"):
+            return open_source(path)
+
+    @cached_property
+    def shapes(self) -> ShapeOptions:
+        names = [name for name, _ in self.source.inputs]
+        return dict(_shape_option(text, names) for text in self.shape)
+
+    @cached_property
+    def feeds(self) -> dict[str, Array]:
+        signature = with_shapes(self.source.inputs, self.shapes)
+        return load_inputs(self.inputs, signature) if self.inputs else made_up_inputs(signature, self.seed)
+
+    def compile(self, target: str | None = None) -> Engine:
+        source, shapes = self.source, self.shapes
+        with progress("importing the model") as report:
+            return build_engine(
+                source, find_target(target or self.target, Options(self.threads, progress=report)), shapes
+            )
+
+
+def _shape_option(text: str, inputs: Sequence[str]) -> tuple[str, int | Dim | list[int | Dim]]:
+    name, _, sizes = text.rpartition("=")
+    ranges = [re.fullmatch(r"\s*(\d+)(?:\.\.(\d+))?\s*", size) for size in re.split("[,x]", sizes)]
+    if not name or not all(ranges):
+        raise FusileError(f"--shape {text!r} should look like batch=1, sequence=1..512 or image=1,3,224,224.")
+    dims = [Dim(min=int(size[1]), max=int(size[2])) if size[2] else int(size[1]) for size in filter(None, ranges)]
+    return name, dims if name in inputs or len(dims) > 1 else dims[0]
+
+
+def takes_job(command: Callable[..., None]) -> Callable[..., None]:
+    """Adds MODEL and the options that say how to compile and feed it. The command gets them as one `Job`."""
+
+    @click.argument("model")
+    @click.option("--target", type=click.Choice(TARGETS), default=TARGETS[0], show_default=True)
+    @click.option("--threads", type=click.IntRange(1, MAX_THREADS), help="By default, one for each core.")
+    @click.option("--shape", multiple=True, metavar="NAME=SIZES", help="As batch=1, sequence=1..512 or x=1,3,224,224.")
+    @click.option("-i", "--input", "inputs", multiple=True, metavar="[NAME=]FILE", help="A .npy or .npz file.")
+    @click.option("--seed", type=click.IntRange(0), default=0, help="For the inputs that are made up without --input.")
+    @wraps(command)
+    def with_job(**arguments: Any) -> None:
+        command(Job(**{field: arguments.pop(field) for field in Job.__dataclass_fields__}), **arguments)
+
+    return with_job
