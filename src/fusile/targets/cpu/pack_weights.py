@@ -9,6 +9,7 @@ from fusile.ir.evaluate import evaluate_constant
 from fusile.ir.module import Instruction, Module
 from fusile.ops.indexing import Concat
 from fusile.ops.matmul import Anchor, MatMul
+from fusile.ops.memory import unwrapped
 from fusile.ops.pointwise import Convert, Layout
 from fusile.ops.views import Broadcast, Reshape, Transpose, inverse_order
 from fusile.ops.window import Convolution
@@ -23,7 +24,8 @@ _NARROWED_FROM = 1 << 14  # elements; smaller weights stay in cache anyway
 
 
 def is_depthwise(at: Instruction) -> bool:
-    return isinstance(at.op, Convolution) and at.op.groups == at.dims[1] != 1 and at.inputs[1].dims[1] == 1
+    op = unwrapped(at.op)
+    return isinstance(op, Convolution) and op.groups == at.dims[1] != 1 and at.inputs[1].dims[1] == 1
 
 
 @rule(Anchor)
