@@ -19,6 +19,7 @@ Monomial: TypeAlias = "tuple[Symbol | Call, ...]"
 
 _TYPICAL_SIZE = 64
 _PROOF_DEPTH = 3
+_PROOF_TERMS = 6  # a proof about a longer polynomial is slow, and seldom succeeds
 
 
 @dataclass(frozen=True)
@@ -291,7 +292,7 @@ def at_most(a: Size, b: Size) -> bool:
 @lru_cache(maxsize=4096)
 def _nonnegative(size: Size, depth: int) -> bool:
     low, high = bounds(size)
-    if low >= 0 or high < 0 or not depth:
+    if low >= 0 or high < 0 or not depth or len(terms_of(size)) > _PROOF_TERMS:
         return low >= 0
     for monomial, factor in terms_of(size):
         match monomial:

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from fusile.ir.builtins import Allocate, Place
-from fusile.ir.dims import Monomial, Size, at_most, bounds, ceil_divide, maximum, polynomial, terms_of, typical
+from fusile.ir.dims import Monomial, Size, at_most, ceil_divide, maximum, polynomial, terms_of, typical
 from fusile.ir.dtypes import UINT8
 from fusile.ir.module import Instruction, Module
 from fusile.ir.shape import Shape
@@ -74,8 +74,12 @@ def _stacked(blocks: list[_Block]) -> list[_Block]:
 def _offsets(stacked: list[_Block]) -> dict[_Block, Size]:
     """At any sizes, a block starts where the neighbours below it end."""
     starts: dict[_Block, Size] = {}
+    under: dict[_Block, set[_Block]] = {}
     for block in stacked:
-        cases = _largest(end for other in block.neighbours for end in other.ends)
+        below = [other for other in block.neighbours if other in under]
+        buried = set[_Block]().union(*(under[other] for other in below))  # each ends before another one starts
+        under[block] = buried.union(below)
+        cases = _largest(end for other in below if other not in buried for end in other.ends)
         starts[block], block.ends = maximum(*cases), [case + block.size for case in cases]
     return starts
 
@@ -92,9 +96,11 @@ def _largest(sizes: Iterable[Size]) -> list[Size]:
 
 
 def _upper_bound(sizes: list[Size]) -> Size:
-    """Term by term, which keeps it a plain polynomial."""
+    """Term by term, since maxima of whole sizes would nest, and double in length with each block."""
     factors = [dict(terms_of(size)) for size in sizes]
     monomials: dict[Monomial, None] = {monomial: None for terms in factors for monomial in terms}
-    if any(bounds(polynomial([(monomial, 1)]))[0] < 0 for monomial in monomials):
-        return maximum(*sizes)
-    return polynomial((monomial, max(terms.get(monomial, 0) for terms in factors)) for monomial in monomials)
+    total: Size = 0
+    for monomial in monomials:
+        term, own = polynomial([(monomial, 1)]), [terms.get(monomial, 0) for terms in factors]
+        total += max(own) * term + (max(own) - min(own)) * maximum(-term, 0)  # a negative term wants the least factor
+    return total
