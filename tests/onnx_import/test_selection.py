@@ -5,6 +5,8 @@ import numpy as np
 import pytest
 
 import fusile
+from fusile.ir.parser import parse_module
+from fusile.ir.printer import format_module
 from tests.oracle import assert_agrees, assert_compiled_once, assert_same, node_model, parse_model
 
 
@@ -211,3 +213,25 @@ def test_non_max_suppression(target, rng, centered):
     limits = {"limit": ints(2**63 - 1 if centered else 5), "iou": np.float32([0.3]), "score": np.float32([0.2])}
     model = node_model("NonMaxSuppression", calls[0], limits, center_point_box=centered)
     assert assert_agrees(model, target, *calls).variants == 1
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        "y = GatherElements<axis=1>(t, i)",
+        'y = ScatterElements<reduction="add">(t, i, t)',
+        "y = CumSum<reverse=1>(t, one)",
+        "v, y = TopK<axis=0>(t, one)",
+        "y = NonZero(t)",
+        "y = Unique<axis=0>(t)",
+    ],
+)
+def test_transposed_operands_and_the_text_form(target, rng, step):
+    model = parse_model(f"""g (float[A, B] x, int64[B, A] i) => (y) <int64[1] one = {{1}}> {{
+        t = Transpose(x)
+        {step}
+    }}""")
+    calls = [{"x": rng.random((a, b), "f4").round(1), "i": rng.integers(-2, 2, (b, a))} for a, b in [(3, 2), (37, 21)]]
+    assert assert_agrees(model, target, *calls).variants == 1
+    module = fusile.parse_onnx(model).main
+    assert parse_module(format_module(module, full=True)) == module

@@ -15,7 +15,7 @@ from fusile.targets.cpu.kernels.registry import kernel
 
 def _log_add_exp(a: Value, b: Value) -> Value:
     gap = a.equals(b).select(0, abs(a - b))  # two infinities would leave NaN
-    return a.at_least(b) + mathlib.exp(-gap).libm("log1p")
+    return a.at_least(b) + mathlib.log1p(mathlib.exp(-gap))
 
 
 # The total before the first element, and the step that takes in one more.
