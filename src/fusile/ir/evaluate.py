@@ -25,8 +25,9 @@ def evaluate(
     bind_sizes([TensorInfo(name, at.shape) for name, at in module.parameters.items()], arguments, known)
     pending = check_guards(module.guards, known)
     values = dict(zip(module.parameters.values(), arguments, strict=True))
-    values |= {at: np.array(values[at]) for at in values if isinstance(at.op, Parameter) and at.op.donated}
     unread = {instruction: len(instruction.readers) for instruction in module}
+    if any(instruction.op.writes_into is not None for instruction in unread):
+        values = {parameter: fresh_copy(value) for parameter, value in values.items()}  # the caller's stay intact
 
     def call(body: Module, operands: Sequence[Any]) -> list[Any]:
         return evaluate(body, operands, known)

@@ -142,7 +142,7 @@ class Module:
         self._check_members(inputs)
         try:
             return self.insert(op(*inputs))
-        except FusileError as error:
+        except (FusileError, TypeError, AttributeError) as error:  # the last two come from ill-typed attributes
             raise FusileError(f"Error in compute_shape of: {op.name}: {error}") from error
 
     def add_return(self, results: Iterable[Instruction]) -> Instruction:

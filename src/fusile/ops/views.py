@@ -105,7 +105,9 @@ class Broadcast(View, name="broadcast"):
         return broadcast_guards(self.dims, x.dims)
 
     def evaluate(self, x: Array) -> Array:
-        return np.broadcast_to(x, all_static(self.dims))
+        view = np.broadcast_to(x, all_static(self.dims))
+        view.flags.writeable = x.flags.writeable  # a part of it that repeats nothing may be overwritten
+        return view
 
     def forward_region(self, operand: int, region: Region, inputs: Sequence[Shape]) -> Region:
         return region.spread(inputs[0].dims, self.dims)

@@ -1,0 +1,57 @@
+import gc
+import multiprocessing
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import fusile
+from tests.programs import program, random_feeds
+
+SOURCE = program("main(a: f32[m, 96], b: f32[96, 200]):\n return softmax(matmul(a, b))")
+
+
+@pytest.mark.parametrize("threads", [2, 3, 9])
+def test_results_do_not_depend_on_the_threads(threads):
+    alone, shared = fusile.compile(SOURCE, threads=1), fusile.compile(SOURCE, threads=threads)
+    for call in range(40):
+        feeds = random_feeds(SOURCE, call, m=1 + 13 * call)
+        np.testing.assert_array_equal(shared.run(feeds)[0], alone.run(feeds)[0])
+        time.sleep(0.003 * (call % 4 == 0))  # lets the workers fall asleep
+
+
+def test_calls_may_overlap():
+    engine = fusile.compile(SOURCE, threads=2)
+    calls = [random_feeds(SOURCE, call, m=50 + call) for call in range(60)]
+    expected = [engine.run(feeds)[0] for feeds in calls]
+    with ThreadPoolExecutor(4) as executor:
+        for [actual], wanted in zip(executor.map(engine.run, calls), expected, strict=True):
+            np.testing.assert_array_equal(actual, wanted)
+
+
+def test_workers_start_on_need_and_end_with_the_engine():
+    before = set(threading.enumerate())
+    engine = fusile.compile(SOURCE, threads=3)
+    assert set(threading.enumerate()) <= before
+    engine.run(random_feeds(SOURCE, m=400))
+    workers = set(threading.enumerate()) - before
+    assert len(workers) == 2
+    del engine
+    gc.collect()
+    for worker in workers:
+        worker.join(30)
+        assert not worker.is_alive()
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_an_engine_works_after_a_fork():
+    engine, feeds = fusile.compile(SOURCE, threads=2), random_feeds(SOURCE, m=400)
+    [expected] = engine.run(feeds)
+    child = multiprocessing.get_context("fork").Process(
+        target=lambda: np.testing.assert_array_equal(engine.run(feeds)[0], expected)
+    )
+    child.start()
+    child.join(60)
+    assert child.exitcode == 0
