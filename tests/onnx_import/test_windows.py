@@ -17,12 +17,22 @@ def calls(rng):
         ("MaxPool", {"outputs": 2, "auto_pad": "SAME_LOWER", "storage_order": 1}),
         ("AveragePool", {"pads": [1, 0, 1, 0], "ceil_mode": 1, "count_include_pad": 1}),
         ("AveragePool", {"pads": [1, 0, 1, 1], "ceil_mode": 1, "dilations": [2, 1]}),
+        ("AveragePool", {"pads": [1, 0, 1, 1], "ceil_mode": 1, "dilations": [2, 1], "count_include_pad": 1}),
         ("LpPool", {"p": 3, "ceil_mode": 1}),
     ],
     ids=str,
 )
 def test_pools_serve_all_sizes(target, calls, kind, attributes):
     assert_compiled_once(node_model(kind, calls[0], kernel_shape=[3, 2], strides=[2, 2], **attributes), target, *calls)
+
+
+@pytest.mark.parametrize("dilation", [1, 2])
+@pytest.mark.parametrize("count_include_pad", [0, 1])
+def test_an_unpadded_average_of_ones_is_one(target, dilation, count_include_pad):
+    feeds = {"x": np.ones((1, 1, 6), "f")}
+    geometry = {"kernel_shape": [3], "strides": [2], "dilations": [dilation], "ceil_mode": 1}
+    model = node_model("AveragePool", feeds, count_include_pad=count_include_pad, **geometry)
+    assert fusile.compile(model, target).run(feeds)[0].tolist() == [[[1] * (4 - dilation)]]
 
 
 def test_the_first_of_equal_maxima_is_found_and_never_padding(target):

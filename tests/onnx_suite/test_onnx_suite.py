@@ -13,6 +13,9 @@ EXCLUDED = {
     "^test_image_decoder_": "decoding images is left to the caller",
     "^test_(ai_onnx_ml_|flexattention(?!.*_expanded))": "operators of other domains",
     "^test_(bernoulli|random|training_dropout(?!_zero_ratio))": "the expected values come from NumPy's random stream",
+    "^test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": (
+        "it has no pads, yet expects the overhang of ceil_mode to count as padding; ONNX Runtime fails it too"
+    ),
 }
 
 # Where a test asks for more than its own graph can give.

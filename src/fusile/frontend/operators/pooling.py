@@ -59,16 +59,13 @@ def average_pool(
     pads: Ints = (),
     strides: Ints = (),
 ) -> Value:
-    """The specification leaves open whether `count_include_pad` counts the overhang that `ceil_mode` adds.
-
-    PyTorch, which exports such pools, does not. It has no dilated ones, and for those ONNX's own test data counts it.
-    """
+    """The overhang that `ceil_mode` adds is neither input nor padding, so it is never counted."""
     at = Geometry(x.dims[2:], kernel_shape, auto_pad, pads, strides, dilations, ceil_mode)
     total = at.pool(SumPool, widened(x))
     counted, uncounted = at.spatial, at.pads
     if count_include_pad:
         counted = tuple(size + a + b for size, a, b in zip(at.spatial, at.before, at.after, strict=True))
-        uncounted = (*[0] * len(counted), *at.overhang) if max(at.dilations) == 1 else ()
+        uncounted = (*[0] * len(counted), *at.overhang)
     if all(pad == 0 for pad in uncounted):
         return (total / product(kernel_shape)).astype(x.dtype)
     return (total / at.pool(SumPool, total.like(1).broadcast(1, 1, *counted), uncounted)).astype(x.dtype)
