@@ -43,7 +43,7 @@ def test_unnamed_dimensions_are_independent_and_bounded(target):
         assert (y.shape, y.ravel().tolist()) == (dims, [3] * count)
     with pytest.raises(FusileError, match=r"'buffer' has shape \[2, 9, 6\].*axis 1.*range 4\.\.8"):
         engine.run({"buffer": np.zeros((2, 9, 6), np.int64)})
-    assert engine.variants == 1
+    assert engine.variants == 1 + 3 * 3  # none was added by a call
 
 
 def test_the_value_has_one_element():

@@ -8,6 +8,7 @@ from fusile.errors import FusileError
 from fusile.ir.module import Module
 from fusile.ir.op import ControlOp
 from fusile.ir.program import Program
+from fusile.ops.cache import Append
 from fusile.ops.custom import Custom
 from fusile.ops.sizes import Inspection
 from fusile.runtime.engine import Engine
@@ -83,7 +84,9 @@ def build_engine(
         for instruction in module:
             if isinstance(instruction.op, Custom):
                 instruction.op.overwritable(*instruction.input_shapes)  # refuses a second alias on every target
-        module.donate(() if _may_start_over(module) else donated)
+        caches = {at.inputs[0] for at in module if isinstance(at.op, Append)}  # appending again does no harm
+        own = {name for name, parameter in module.parameters.items() if parameter in caches}
+        module.donate(own if _may_start_over(module) else own | donated)
         return compile_module(target, module)
 
     return Engine(source, with_shapes(source.inputs, shapes or {}), compile_variant)

@@ -4,11 +4,18 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import loky
 import numpy as np
 import pytest
 
 import fusile
 from tests.programs import program, random_feeds
+
+
+@pytest.fixture(autouse=True)
+def many_cores(monkeypatch):
+    monkeypatch.setattr(loky, "cpu_count", lambda: 9)
+
 
 SOURCE = program("main(a: f32[m, 96], b: f32[96, 200]):\n return softmax(matmul(a, b))")
 

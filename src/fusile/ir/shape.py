@@ -150,6 +150,12 @@ class Shape:
     def permuted(self, order: Sequence[int]) -> Shape:
         return Shape(self.dtype, [self.dims[axis] for axis in order], [self.strides[axis] for axis in order])
 
+    def resized(self, axis: int, size: Size) -> Shape:
+        """Another size on one axis, with the same strides."""
+        return Shape(
+            self.dtype, [size if at == axis % self.rank else dim for at, dim in enumerate(self.dims)], self.strides
+        )
+
     def broadcast_to(self, dims: Dims) -> Shape:
         own = [0 if dim == 1 else stride for dim, stride in zip(self.dims, self.strides, strict=True)]
         return Shape(self.dtype, dims, [0] * (len(dims) - self.rank) + own)

@@ -10,7 +10,7 @@ def lowering(module: Module, model: AllocationModel = HOST) -> None:
     """Wraps each instruction that has a kernel in `lowered`, with a new allocation as its last operand."""
     module.seal()
     for at in module:
-        if not isinstance(at.op, Literal) and not at.viewed and model.has_kernel(at):
+        if not isinstance(at.op, Literal) and not at.aliased and model.has_kernel(at):
             module.substitute(at, Lowered(at.op)(*at.inputs, Allocate(at.shape)()))
     if model.offload_copy:
         _copy_in(module)

@@ -1,13 +1,14 @@
 """A compiled model, and the variants of it that calls have called for."""
 
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
 from fusile.errors import FusileError
+from fusile.ir.dtypes import STRING
 from fusile.ir.evaluate import check_guards
 from fusile.ir.guards import Guard, NeedsExample, WrongGuess
 from fusile.ir.inputs import TensorInfo, bind_sizes, checked_inputs
@@ -15,8 +16,9 @@ from fusile.ir.module import Module
 from fusile.ir.program import Program
 from fusile.ops.random import STREAMS, Streams
 from fusile.runtime.executable import Executable, Launch, Tracer
-from fusile.runtime.signature import is_ranked, seen_in
+from fusile.runtime.signature import is_ranked, optimal_sizes, seen_in
 from fusile.runtime.sources import Source
+from fusile.runtime.stream import Stream, StreamSource
 
 MAX_VARIANTS = 16  # past this, the one unused for longest is dropped
 _REMEMBERED_SIZES = 64
@@ -40,16 +42,9 @@ class Variant:
     def __init__(self, program: Program, compile_module: Callable[[Module], Executable]) -> None:
         self.inputs, self.guards = program.inputs, list(program.main.guards)
         self.executable = compile_module(program.main)
-        self._launches: dict[tuple[Any, ...], Launch] = {}
 
     def launch_for(self, values: Sequence[Any]) -> Launch:
-        key = tuple(value.shape if type(value) is np.ndarray else object() for value in values)
-        if (launch := self._launches.get(key)) is None:
-            launch = self.executable.bind(call_sizes(self.inputs, self.guards, values))
-            if len(self._launches) >= _REMEMBERED_SIZES:
-                self._launches.clear()
-            self._launches[key] = launch
-        return launch
+        return self.executable.bind(call_sizes(self.inputs, self.guards, values))
 
 
 class Engine:
@@ -60,17 +55,26 @@ class Engine:
     ) -> None:
         self.inputs = inputs
         self.outputs = source.outputs
-        self.variants = 0
-        """How many times the program has been compiled."""
+        self._names = [name for name, _ in inputs]
         self._source, self._compile_module = source, compile_module
+        self._compiles = 0
+        self._optimal: list[Variant] = []  # for the sizes that the inputs call optimal
         self._variants: list[Variant] = []  # the last one used comes first
+        self._launches: dict[Hashable, Launch] = {}  # by the inputs' shapes and types
+        self._streamers: dict[Hashable, Engine] = {}
         self._compiling = threading.Lock()
         self._random_streams: Streams = {}
-        if all(is_ranked(shape) for _, shape in inputs):
-            with suppress(NeedsExample):
-                program = source.build(inputs, {}, None)
-                self.outputs = program.outputs
-                self._variants = [self._compile(program)]
+        if program := self._declared_program({}):
+            self.outputs = program.outputs
+            self._variants = [self._compile(program)]
+            for pinned in optimal_sizes(inputs):
+                with suppress(FusileError):  # a mix of optimal sizes that the model cannot take
+                    self._optimal += [self._compile(program)] if (program := self._declared_program(pinned)) else []
+
+    @property
+    def variants(self) -> int:
+        """How many times the program has been compiled."""
+        return self._compiles + sum(engine.variants for engine in self._streamers.values())
 
     @property
     def host_steps(self) -> list[str]:
@@ -79,33 +83,71 @@ class Engine:
 
     def run(self, inputs: Mapping[str, Any] | None = None) -> list[Any]:
         """The model's outputs, in its order, as new arrays."""
-        values = checked_inputs(self.inputs, {} if inputs is None else inputs)
+        inputs = {} if inputs is None else inputs
         outer_streams = STREAMS.set(self._random_streams)
         try:
-            known = self._variants
-            for variant in known:
+            # Arrays of the shapes and types of an earlier call need no other check.
+            try:
+                values = [inputs[name] for name in self._names]
+                launch = self._launches.get((len(inputs), *[(type(x), x.shape, x.dtype) for x in values]))
+            except (LookupError, AttributeError, TypeError):
+                launch = None
+            if launch:
                 try:
-                    results = variant.launch_for(values)(values)
+                    return launch(values)
                 except WrongGuess:
-                    continue
-                if variant is not known[0]:
-                    self._promote(variant)
-                return results
-            with self._compiling:
-                return self._run_new_variant(values)
+                    pass
+            return self._run_first_fit(checked_inputs(self.inputs, inputs))[1]
         except MemoryError as error:
             raise FusileError(f"There is not enough memory for this call: {error}") from None
         finally:
             STREAMS.reset(outer_streams)
 
+    def stream(self, pairs: Mapping[str, str]) -> Stream:
+        """A sequence of calls, in which each output that `pairs` names becomes the next call's input.
+
+        An output that is its input with something appended, as a decoder's cache is, grows in place.
+        """
+        with self._compiling:
+            if (key := tuple(pairs.items())) not in self._streamers:
+                source = StreamSource(self._source, self.inputs, pairs, self._declared_program({}))
+                self._streamers[key] = Engine(source, source.inputs, self._compile_module)
+        streamer = self._streamers[key]
+        assert isinstance(streamer._source, StreamSource)
+        return Stream(streamer._source, streamer.run)
+
     def _trace(self, inputs: Mapping[str, Any], tracer: Tracer) -> Executable:
         """For the tools: runs these inputs, and then again under `tracer`. Returns what ran them."""
-        self.run(inputs)
-        variant, values = self._variants[0], checked_inputs(self.inputs, inputs)
+        variant, _ = self._run_first_fit(values := checked_inputs(self.inputs, inputs))
         variant.launch_for(values)(values, tracer)
         return variant.executable
 
-    def _run_new_variant(self, values: Sequence[Any]) -> list[Any]:
+    def _declared_program(self, pinned: Mapping[str, int]) -> Program | None:
+        """None if it takes a call to tell."""
+        if all(is_ranked(shape) for _, shape in self.inputs):
+            with suppress(NeedsExample):
+                return self._source.build(_pinned(self.inputs, pinned), pinned, None)
+        return None
+
+    def _run_first_fit(self, values: Sequence[Any]) -> tuple[Variant, list[Any]]:
+        for variant in (*self._optimal, *self._variants):
+            with suppress(WrongGuess):
+                return variant, self._run_variant(variant, values)
+        with self._compiling:
+            return self._run_new_variant(values)
+
+    def _run_variant(self, variant: Variant, values: Sequence[Any]) -> list[Any]:
+        launch = variant.launch_for(values)
+        results = launch(values)
+        if variant not in self._optimal:
+            self._variants = [variant, *(other for other in self._variants if other is not variant)][:MAX_VARIANTS]
+        if len(self._launches) >= _REMEMBERED_SIZES:
+            self._launches.clear()
+        if all(type(x) is np.ndarray and x.dtype != STRING for x in values):
+            self._launches[len(values), *[(np.ndarray, x.shape, x.dtype) for x in values]] = launch
+        return results
+
+    def _run_new_variant(self, values: Sequence[Any]) -> tuple[Variant, list[Any]]:
         """Fixes more and more symbols to this call's sizes, until no guess is wrong."""
         inputs = seen_in(self.inputs, values, split_names=not self._source.trusts_names)
         pinned: dict[str, int] = {}
@@ -113,24 +155,19 @@ class Engine:
             try:
                 program = self._build(inputs, pinned, values)
                 call_sizes(program.inputs, list(program.main.guards), values)
+                self.outputs = self.outputs if self._compiles else program.outputs
                 variant = self._compile(program)
-                results = variant.launch_for(values)(values)
+                return variant, self._run_variant(variant, values)
             except WrongGuess as wrong:
                 suspects = {name: size for name, size in wrong.suspects.items() if name not in pinned}
                 if not suspects:
                     raise FusileError(str(wrong)) from None
                 # Broadcasting and emptiness are the usual causes, and fixing those alone keeps the variant general.
                 pinned |= {name: size for name, size in suspects.items() if size <= 1} or suspects
-            else:
-                self.outputs = self.outputs if self._variants else program.outputs
-                self._promote(variant)
-                return results
 
     def _build(self, inputs: Sequence[TensorInfo], pinned: Mapping[str, int], values: Sequence[Any]) -> Program:
         try:
-            return self._source.build(
-                [TensorInfo(name, shape.substituted(pinned)) for name, shape in inputs], pinned, values
-            )
+            return self._source.build(_pinned(inputs, pinned), pinned, values)
         except WrongGuess:
             raise
         except FusileError as error:
@@ -143,8 +180,10 @@ class Engine:
 
     def _compile(self, program: Program) -> Variant:
         variant = Variant(program, self._compile_module)
-        self.variants += 1
+        self._compiles += 1
+        self._launches.clear()  # they may hold on to a variant that is about to be dropped
         return variant
 
-    def _promote(self, variant: Variant) -> None:
-        self._variants = [variant, *(other for other in self._variants if other is not variant)][:MAX_VARIANTS]
+
+def _pinned(inputs: Sequence[TensorInfo], pinned: Mapping[str, int]) -> list[TensorInfo]:
+    return [TensorInfo(name, shape.substituted(pinned)) for name, shape in inputs]

@@ -1,12 +1,16 @@
 """Narrowing a model's declared inputs: by the user's `shapes`, and by what a call shows."""
 
-from collections.abc import Mapping, Sequence
+import itertools
+import math
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from fusile.errors import FusileError
 from fusile.ir.dims import Dim, Size
 from fusile.ir.inputs import TensorInfo, UnrankedShape
 from fusile.ir.shape import CompoundShape, SequenceShape, Shape
+
+MAX_OPTIMAL_VARIANTS = 12
 
 ShapeOptions = Mapping[str, int | Dim | Sequence[int | Dim]]
 
@@ -41,6 +45,16 @@ def _fitted(name: str, declared: Shape, dims: Sequence[int | Dim], sizes: dict[s
             if isinstance(old, Dim) and old.name:
                 sizes.setdefault(old.name, new)
     return shape
+
+
+def optimal_sizes(inputs: Sequence[TensorInfo]) -> list[dict[str, int]]:
+    """The mixes of optimal sizes that get code of their own. If there are too many, the sizes rise together."""
+    choices = {symbol.name: symbol.optimals for _, shape in inputs for symbol in shape.symbols if symbol.optimals}
+    mixes: Iterable[Sequence[int]] = itertools.product(*choices.values())
+    if math.prod(map(len, choices.values())) > MAX_OPTIMAL_VARIANTS:
+        steps = range(min(max(map(len, choices.values())), MAX_OPTIMAL_VARIANTS))
+        mixes = ([sorted(sizes)[min(step, len(sizes) - 1)] for sizes in choices.values()] for step in steps)
+    return [dict(zip(choices, mix, strict=True)) for mix in mixes if mix]
 
 
 def is_ranked(shape: Shape) -> bool:

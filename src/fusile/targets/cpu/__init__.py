@@ -3,6 +3,8 @@
 from dataclasses import replace
 from functools import partial
 
+import loky
+
 from fusile import passes
 from fusile.ir.module import Instruction, Module
 from fusile.ops.indexing import Concat
@@ -15,7 +17,7 @@ from fusile.targets.cpu.codegen.memory import NATIVE_TYPES
 from fusile.targets.cpu.compiler import has_kernel
 from fusile.targets.cpu.executable import CpuExecutable
 from fusile.targets.cpu.pack_weights import pack_weights, widen_sums
-from fusile.targets.cpu.pool import Pool, available_cores
+from fusile.targets.cpu.pool import Pool
 
 
 def _gets_buffer(at: Instruction) -> bool:
@@ -29,7 +31,8 @@ MEMORY = passes.AllocationModel(has_kernel=_gets_buffer)
 class Target:
     def __init__(self, options: Options, isa: Isa | None = None, pool: Pool | None = None) -> None:
         self.options, self.isa = options, isa or host_isa()
-        self.pool = pool or Pool(options.threads or available_cores())
+        cores = loky.cpu_count()  # heeds affinity and a container's quota; more threads would only take turns
+        self.pool = pool or Pool(min(options.threads or cores, cores))
 
     def passes(self) -> list[Pass]:
         return [

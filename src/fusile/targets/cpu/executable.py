@@ -13,8 +13,9 @@ from fusile.ir.dtypes import Array
 from fusile.ir.evaluate import check_guards
 from fusile.ir.module import Instruction, Module
 from fusile.ir.op import ControlOp
+from fusile.ops.cache import Append
 from fusile.ops.custom import Custom
-from fusile.ops.memory import InPlace, Lowered, unwrapped
+from fusile.ops.memory import Lowered, unwrapped
 from fusile.ops.sizes import Inspection
 from fusile.passes.aliases import Aliases
 from fusile.runtime.bodies import Body
@@ -23,9 +24,11 @@ from fusile.targets.cpu.codegen.isa import Isa
 from fusile.targets.cpu.codegen.jit import Library, object_code, with_callees
 from fusile.targets.cpu.codegen.kernel import CACHE_LINE
 from fusile.targets.cpu.compiler import has_kernel, write_kernel
-from fusile.targets.cpu.launcher import Binding, Workspace
+from fusile.targets.cpu.launcher import Binding
 from fusile.targets.cpu.pool import Pool, aligned_bytes
+from fusile.targets.cpu.shortcut import plain_schedule
 from fusile.targets.cpu.steps import NativeRun, Step
+from fusile.targets.cpu.workspace import Workspace
 
 _HUGE_LITERAL = 1 << 30  # bytes
 
@@ -50,7 +53,7 @@ class CpuExecutable:
         self.bodies = {
             id(body): compile_body(body) for at in module if isinstance(at.op, ControlOp) for body in at.op.modules
         }
-        steps = {at: self._step(at) for at in module if isinstance(at.op, Lowered | InPlace) and has_kernel(at)}
+        steps = {at: self._step(at) for at in module if at.op.writes_into is not None and has_kernel(at)}
         codes = with_callees(step.kernel.code for step in steps.values())
         for done, code in enumerate(codes):
             progress(f"generating code: {done} of {len(codes)} kernels")
@@ -59,6 +62,11 @@ class CpuExecutable:
         self.schedule = list(self._schedule(steps))
         _gather_literals([at for at in self.regions if isinstance(at.op, Literal) and not _stays(at.op.data)])
         self.idle: list[Workspace] = []
+        self.donated = [index for index, at in enumerate(module.parameters.values()) if _may_be_shared(at)]
+        # The general way runs a failed call again, which an overwritten input would spoil.
+        self.plain = (
+            None if self.donated else plain_schedule(module, self.schedule, self.regions, self.aliases.root, pool)
+        )
 
     def _step(self, at: Instruction) -> Step:
         operands = at.inputs[:-1] if isinstance(at.op, Lowered) else at.inputs
@@ -98,6 +106,12 @@ class CpuExecutable:
 def _stays(data: Array) -> bool:
     """A huge table is read where it lies. If that is a mapped file, only the rows in use take memory."""
     return data.nbytes >= _HUGE_LITERAL and data.flags.c_contiguous and not data.ctypes.data % CACHE_LINE
+
+
+def _may_be_shared(parameter: Instruction) -> bool:
+    """Whether a caller's array is overwritten. A stream's cache is its own, and needs no check."""
+    donated = isinstance(parameter.op, Parameter) and parameter.op.donated and parameter.shape.is_numeric
+    return donated and not any(isinstance(reader.op, Append) for reader in parameter.readers)
 
 
 def _gather_literals(literals: list[Instruction]) -> None:

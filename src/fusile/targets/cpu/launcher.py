@@ -8,42 +8,24 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
-from fusile.ir.builtins import Allocate, Buffer, Literal, OutputParameter, Parameter
+from fusile.ir.builtins import Allocate, Buffer, OutputParameter
 from fusile.ir.dims import Symbol, static
-from fusile.ir.dtypes import INT64, Array
 from fusile.ir.evaluate import check_guards, compute, fresh_copy
 from fusile.ir.guards import Guard
 from fusile.ir.module import Instruction, Module
 from fusile.ir.op import Op
 from fusile.ir.shape import Shape
+from fusile.ops.cache import Append
 from fusile.runtime.executable import Event, Tracer
 from fusile.targets.cpu.codegen.kernel import FRAME_REGIONS
-from fusile.targets.cpu.pool import aligned_bytes
+from fusile.targets.cpu.shortcut import Shortcut
 from fusile.targets.cpu.steps import NativeRun
+from fusile.targets.cpu.workspace import Workspace, address_of
 
 if TYPE_CHECKING:
     from fusile.targets.cpu.executable import CpuExecutable
 
 T = TypeVar("T")
-
-
-class Workspace:
-    """The frame and the memory of one call at a time, kept for the next."""
-
-    def __init__(self, regions: Mapping[Instruction, int]) -> None:
-        self.frame = np.zeros(FRAME_REGIONS + len(regions), INT64)
-        self.frame_address = self.frame.ctypes.data
-        self._blocks: dict[object, tuple[Array, int]] = {}
-        for at, region in regions.items():
-            if isinstance(at.op, Literal):
-                self.frame[FRAME_REGIONS + region] = at.op.data.ctypes.data
-
-    def block(self, owner: object, size: int) -> tuple[Array, int]:
-        """At least `size` bytes, and their address. Room to grow saves a new block at each slightly larger size."""
-        if (found := self._blocks.get(owner)) is None or len(found[0]) < size:
-            memory = aligned_bytes(size + size // 2)
-            found = self._blocks[owner] = memory, memory.ctypes.data
-        return found
 
 
 class Binding:
@@ -52,17 +34,23 @@ class Binding:
     def __init__(self, executable: CpuExecutable, sizes: Mapping[str, int], pending: list[Guard]) -> None:
         self.executable, self.sizes, self.pending = executable, sizes, pending
         self.known: dict[object, Any] = {}
+        self.shortcut = executable.plain and Shortcut(executable.plain, sizes)
 
     def __call__(self, arguments: Sequence[Any], tracer: Tracer | None = None) -> list[Any]:
-        idle = self.executable.idle
+        executable = self.executable
+        if executable.donated:
+            arguments = _with_exclusive(executable.donated, arguments)
         try:
-            workspace = idle.pop()
+            workspace = executable.idle.pop()
         except IndexError:
-            workspace = Workspace(self.executable.regions)
+            workspace = Workspace(executable.regions)
         try:
+            if self.shortcut and not tracer and (results := self.shortcut.run(arguments, workspace)) is not None:
+                return results
+            workspace.prepared_for = None
             return _Call(self, workspace, tracer).run(arguments)
         finally:
-            idle.append(workspace)
+            executable.idle.append(workspace)
 
 
 class _Call:
@@ -74,8 +62,7 @@ class _Call:
     def run(self, arguments: Sequence[Any]) -> list[Any]:
         module = self.executable.module
         for parameter, value in zip(module.parameters.values(), arguments, strict=True):
-            donated = isinstance(parameter.op, Parameter) and parameter.op.donated and type(value) is np.ndarray
-            self._hold(parameter, _exclusive(value, arguments) if donated else value)
+            self._hold(parameter, value)
         for action in self.executable.schedule:
             if isinstance(action, NativeRun):
                 self._run_kernels(action)
@@ -108,7 +95,7 @@ class _Call:
             if not (value if at.shape.standard else value.transpose(at.shape.order)).flags.c_contiguous:
                 value, original = self._shape(at).empty(), value
                 value[...] = original
-            self.workspace.frame[FRAME_REGIONS + region] = value.ctypes.data
+            self.workspace.frame[FRAME_REGIONS + region] = address_of(value)
         self.values[at] = value
 
     def _allocate(self, at: Instruction) -> None:
@@ -118,7 +105,7 @@ class _Call:
             self.values[at] = shape.view(memory)
         else:
             self.values[at] = memory = shape.empty()
-            address = memory.ctypes.data
+            address = address_of(memory)
         if (region := self.executable.regions.get(at)) is not None:
             self.workspace.frame[FRAME_REGIONS + region] = address
 
@@ -166,16 +153,21 @@ class _Call:
         return value
 
     def _results(self, module: Module) -> list[Any]:
-        """An output parameter goes to the caller as it is, but only once."""
+        """An output parameter goes to the caller as it is, but only once; so does a stream's cache."""
         results, taken = [], set()
         for result in module.results:
             root, value = self.executable.aliases.root[result], self._value(result)
-            results.append(value if isinstance(root.op, OutputParameter) and root not in taken else fresh_copy(value))
+            own = isinstance(result.op, Append) or (isinstance(root.op, OutputParameter) and root not in taken)
+            results.append(value if own else fresh_copy(value))
             taken.add(root)
         return results
 
 
-def _exclusive(donated: Array, arguments: Sequence[Any]) -> Array:
+def _with_exclusive(donated: Sequence[int], arguments: Sequence[Any]) -> list[Any]:
     """A donated array can be overwritten only if it is writable, and no other input shares its memory."""
-    sharers = sum(isinstance(other, np.ndarray) and np.may_share_memory(donated, other) for other in arguments)
-    return donated if donated.flags.writeable and sharers <= 1 else donated.copy(order="K")
+    arguments, arrays = list(arguments), [x for x in arguments if isinstance(x, np.ndarray)]
+    for index in donated:
+        x = arguments[index]
+        if not x.flags.writeable or sum(np.may_share_memory(x, other) for other in arrays) > 1:
+            arguments[index] = x.copy(order="K")
+    return arguments

@@ -38,10 +38,6 @@ _NAP_MICROSECONDS = 50
 _ACQUIRE, _RELEASE = "PyThread_acquire_lock_timed", "PyThread_release_lock"
 
 
-def available_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
 def _seat(pool: Pointer, thread: Operand) -> Pointer:
     return pool + (pool.function.index(thread) * _LINE + _SEATS)
 

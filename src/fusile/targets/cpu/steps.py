@@ -28,6 +28,7 @@ class Table:
 
     words: Array
     address: int
+    count: int
     scratch_bytes: int
     parallel: bool
 
@@ -54,4 +55,6 @@ class NativeRun:
         for formula, slots in self._formulas.items():
             words[slots] = value_of(formula, sizes)
         scratch = math.ceil(max(value_of(size, sizes) for size in self._scratch) / _PAGE) * _PAGE
-        return Table(words, words.ctypes.data, scratch, bool(words[STEP_TASKS:][self.starts].max() > 1))
+        return Table(
+            words, words.ctypes.data, len(self.steps), scratch, bool(words[STEP_TASKS:][self.starts].max() > 1)
+        )

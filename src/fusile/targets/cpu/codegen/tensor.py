@@ -65,6 +65,11 @@ class Tensor:
         rest = Shape(self.dtype, self.dims[len(index) :], self.shape.strides[len(index) :])
         return Tensor(self.kernel, self._locate(index)[0], rest)
 
+    def part(self, axis: int, start: Operand, length: Size) -> Tensor:
+        """A slice of one axis."""
+        offset = self.kernel.index(start) * self.shape.strides[axis]
+        return Tensor(self.kernel, self.pointer + offset, self.shape.resized(axis, length))
+
     def _locate(self, index: Sequence[Index]) -> tuple[Pointer, int, Size]:
         """The first element's address, then the count and the stride of the `Lanes`, if they move."""
         k, pointer, count = self.kernel, self.pointer, 1
