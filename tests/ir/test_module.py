@@ -85,3 +85,9 @@ def test_mistakes_get_an_error_that_names_the_cause(mistake, message):
     main = Program().main
     with pytest.raises(FusileError, match=message):
         mistake(main, main.add_parameter("x", Shape("float32", [2, 3])))
+
+
+def test_a_copy_takes_its_arguments_in_the_same_order_after_a_parameter_has_moved():
+    main = program("main(a: f32[1], b: f32[1]):\n return sub(a, b)").main
+    main.move(main.parameters["b"], before=main.parameters["a"])
+    assert list(main.copy().parameters) == ["a", "b"]

@@ -292,6 +292,7 @@ class Module:
             except FusileError as error:
                 raise FusileError(f"{old.describe()}: {error}.") from error
             clones[old] = clone.insert(new, origins=old.origins)
+        clone.parameters = {name: clones[old] for name, old in self.parameters.items()}  # arguments go by this order
         for guard in self.explicit_guards:
             if not (fitted := guard.substituted(sizes or {})).verdict():
                 clone.guards.setdefault(fitted)
