@@ -53,7 +53,7 @@ class CpuExecutable:
         self.bodies = {
             id(body): compile_body(body) for at in module if isinstance(at.op, ControlOp) for body in at.op.modules
         }
-        steps = {at: self._step(at) for at in module if at.op.writes_into is not None and has_kernel(at)}
+        steps = {at: self._step(at) for at in module if _is_native(at)}
         codes = with_callees(step.kernel.code for step in steps.values())
         for done, code in enumerate(codes):
             progress(f"generating code: {done} of {len(codes)} kernels")
@@ -93,14 +93,22 @@ class CpuExecutable:
 
     @property
     def host_steps(self) -> list[str]:
-        """Control flow, reading a size and the user's own operators leave nothing for a kernel to do."""
-        exempt = Buffer | Element | Inspection | ControlOp | Custom
-        own = (at for at in self.schedule if isinstance(at, Instruction) and not isinstance(unwrapped(at.op), exempt))
+        own = filter(is_host_step, self.module)
         inner = (step for body in self.bodies.values() for step in body.executable.host_steps)
         return list(dict.fromkeys([*(at.describe() for at in own), *inner]))
 
     def bind(self, sizes: Mapping[str, int]) -> Launch:
         return Binding(self, sizes, check_guards(self.module.guards, sizes))
+
+
+def is_host_step(at: Instruction) -> bool:
+    """Control flow, reading a size and the user's own operators leave nothing for a kernel to do."""
+    exempt = Parameter | Literal | Place | Return | Buffer | Element | Inspection | ControlOp | Custom
+    return not (at.viewed or _is_native(at) or isinstance(unwrapped(at.op), exempt))
+
+
+def _is_native(at: Instruction) -> bool:
+    return at.op.writes_into is not None and has_kernel(at)
 
 
 def _stays(data: Array) -> bool:

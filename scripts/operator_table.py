@@ -1,0 +1,172 @@
+"""Writes the table of ONNX operators: python scripts/operator_table.py docs/operators.md
+
+The opsets come from the importers. How an operator runs is observed: the onnx package's tests of it go through the
+CPU target's passes, and whatever is then left without a kernel is a host step. No code is generated.
+"""
+
+import sys
+import warnings
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import onnx
+
+from fusile import FusileError
+from fusile.api import open_source
+from fusile.frontend import importer, reader  # noqa: F401 (loading `importer` fills IMPORTERS)
+from fusile.frontend.registry import IMPORTERS, find_importer
+from fusile.ir.inputs import checked_inputs
+from fusile.ir.module import Module
+from fusile.ir.op import ControlOp
+from fusile.ops.memory import unwrapped
+from fusile.passes import run_passes
+from fusile.runtime.signature import seen_in
+from fusile.targets import Options, find_target
+from fusile.targets.cpu.codegen.memory import NATIVE_TYPES
+from fusile.targets.cpu.executable import is_host_step
+
+MICROSOFT = "com.microsoft"
+NEWEST = onnx.defs.onnx_opset_version()
+
+Case = tuple[onnx.ModelProto, list | None]
+
+# Nodes for the operators that the onnx package does not test on their own: attributes, and inputs.
+SAMPLES = {
+    "ConcatFromSequence<axis = 0>": "seq(float[2])",
+    "MaxRoiPool<pooled_shape = [2, 2]>": "float[1,3,8,8] float[2,5]",
+    "Multinomial": "float[2,4]",
+    "Optional": "float[2]",
+    "RandomNormal<shape = [2]>": "",
+    "RandomNormalLike": "float[2]",
+    "RandomUniform<shape = [2]>": "",
+    "RandomUniformLike": "float[2]",
+    "SequenceAt": "seq(float[2]) int64",
+    "SequenceConstruct": "float[2] float[2]",
+    "SequenceEmpty": "",
+    "SequenceErase": "seq(float[2])",
+    "SequenceLength": "seq(float[2])",
+    "SimplifiedLayerNormalization": "float[2,8] float[8]",
+    "com.microsoft.Attention<num_heads = 2>": "float[1,3,8] float[8,24] float[24]",
+    "com.microsoft.BiasGelu": "float[2,8] float[8]",
+    "com.microsoft.EmbedLayerNormalization": (
+        "int32[1,3] int32[1,3] float[9,8] float[4,8] float[2,8] float[8] float[8]"
+    ),
+    "com.microsoft.FastGelu": "float[2,8]",
+    "com.microsoft.FusedMatMul": "float[2,8] float[8,4]",
+    "com.microsoft.Gelu": "float[2,8]",
+    "com.microsoft.GroupQueryAttention<num_heads = 2, kv_num_heads = 1>": (
+        "float[1,1,16] float[1,1,8] float[1,1,8] float[1,1,4,8] float[1,1,4,8] int32[1] int32"
+    ),
+    "com.microsoft.MultiHeadAttention<num_heads = 2>": "float[1,3,8] float[1,3,8] float[1,3,8]",
+    "com.microsoft.QuickGelu": "float[2,8]",
+    "com.microsoft.RotaryEmbedding": "float[1,3,8] int64[1,3] float[4,2] float[4,2]",
+    "com.microsoft.SimplifiedLayerNormalization": "float[2,8] float[8]",
+    "com.microsoft.SkipLayerNormalization": "float[1,3,8] float[1,3,8] float[8]",
+    "com.microsoft.SkipSimplifiedLayerNormalization": "float[1,3,8] float[1,3,8] float[8]",
+}
+
+INTRODUCTION = f"""\
+# Operators
+
+`make docs` generates this page from the code. It covers the default domain up to opset {NEWEST}, and `com.microsoft`.
+[ONNX support](onnx.md) has the limits, and the differences from ONNX Runtime.
+
+The last column tells how the `cpu` target runs the onnx package's tests of the operator, or a sample node:
+
+- **compiled**: as generated kernels, or at no cost, as a view or a constant.
+- **host step**: NumPy computes the part that is named, between the kernels. "In some cases" means that other tests
+  of the operator are compiled.
+- **control flow**: Python decides what runs next, and the bodies are compiled like any graph.
+
+Kernels exist for booleans, integers of 8 to 64 bits, and float16, bfloat16, float32 and float64. On any other type,
+an operator is a host step. `engine.host_steps` gives the answer for a particular model.
+"""
+
+
+def operators() -> list[tuple[str, str]]:
+    standard = {("", schema.name) for schema in onnx.defs.get_all_schemas() if not schema.domain}
+    return sorted(standard | IMPORTERS.keys())
+
+
+def opsets(domain: str, kind: str) -> str:
+    if domain:
+        return ", ".join(str(each.since) for each in IMPORTERS[domain, kind])
+    defined = [opset for opset in range(1, NEWEST + 1) if onnx.defs.has(kind, opset)] or range(1, NEWEST + 1)
+    usable = [opset for opset in defined if find_importer("", kind, opset) or reader.has_standard_function(kind, opset)]
+    starts = [opset for opset in usable if opset - 1 not in usable]
+    ends = [opset for opset in usable if opset + 1 not in usable]
+    spans = (str(start) if start == end else f"{start}-{end}" for start, end in zip(starts, ends, strict=True))
+    return ", ".join(spans) or "none"
+
+
+def cases() -> Iterator[Case]:
+    from onnx.backend.test.loader import load_model_tests
+
+    with warnings.catch_warnings(action="ignore"):
+        tests = load_model_tests(kind="node")
+    for test in tests:
+        if len(test.model.graph.node) == 1:
+            arrays = (onnx.numpy_helper.to_array(x) if type(x) is onnx.TensorProto else x for x in test.data_sets[0][0])
+            yield test.model, list(arrays)
+    for node, types in SAMPLES.items():
+        inputs = {f"x{index}": declared for index, declared in enumerate(types.split())}
+        signature = ", ".join(f"{declared} {name}" for name, declared in inputs.items())
+        header = f'<ir_version: 10, opset_import: ["": {NEWEST}, "{MICROSOFT}": 1]>'
+        yield onnx.parser.parse_model(f"{header} g ({signature}) => (y) {{ y = {node}({', '.join(inputs)}) }}"), None
+
+
+def lowered(model: onnx.ModelProto, example: list | None) -> Module:
+    source = open_source(model)
+    inputs = source.inputs
+    if example is not None:
+        example = checked_inputs(inputs, {name: value for (name, _), value in zip(inputs, example, strict=True)})
+        inputs = seen_in(inputs, example, split_names=True)
+    module = source.build(inputs, {}, example).main
+    run_passes(module, find_target("cpu", Options(threads=1)).passes())
+    return module
+
+
+def has_native_types(model: onnx.ModelProto) -> bool:
+    codes = (value.type.tensor_type.elem_type for value in (*model.graph.input, *model.graph.output))
+    return all(np.dtype(onnx.helper.tensor_dtype_to_np_dtype(code)) in NATIVE_TYPES for code in codes if code)
+
+
+def verdict(found: list[Case]) -> str:
+    """Cases on types without kernels count only for an operator that has no others."""
+    modules = []
+    for case in [case for case in found if has_native_types(case[0])] or found:
+        try:
+            modules.append(lowered(*case))
+        except FusileError as error:
+            print(f"{case[0].graph.name} is refused: {error}", file=sys.stderr)
+    if not modules:
+        raise SystemExit("No case could be imported; add one to SAMPLES.")
+    steps = [{unwrapped(at.op).name for at in module if is_host_step(at)} for module in modules]
+    words = ["control flow"] if any(isinstance(at.op, ControlOp) for module in modules for at in module) else []
+    if any(steps):
+        names = ", ".join(f"`{name}`" for name in sorted(set().union(*steps)))
+        words.append(f"host step{'' if all(steps) else ' in some cases'} ({names})")
+    return "; ".join(words) or "compiled"
+
+
+def page() -> str:
+    by_operator: dict[tuple[str, str], list[Case]] = defaultdict(list)
+    for case in cases():
+        [node] = case[0].graph.node
+        by_operator[node.domain, node.op_type].append(case)
+    lines, last_domain = [INTRODUCTION.rstrip()], None
+    for domain, kind in operators():
+        if domain != last_domain:
+            lines += ["", f"## {domain or 'Default domain'}", "", "| Operator | Opsets | On `cpu` |", "|---|---|---|"]
+        versions, last_domain = opsets(domain, kind), domain
+        if versions != "none" and not by_operator[domain, kind]:
+            raise SystemExit(f"Add a node of {kind} to SAMPLES.")
+        runs = "refused" if versions == "none" else verdict(by_operator[domain, kind])
+        lines.append(f"| {kind} | {versions} | {runs} |")
+    return "\n".join(lines) + "\n"
+
+
+if __name__ == "__main__":
+    Path(sys.argv[1]).write_text(page())
