@@ -234,9 +234,13 @@ class Module:
         self._redirect(old, new, readers)
         return adopted
 
-    def _redirect(self, old: Instruction, new: Instruction, readers: Iterable[Instruction]) -> None:
+    def _redirect(self, old: Instruction, new: Instruction, readers: Sequence[Instruction]) -> None:
         for reader in readers:
-            self.set_inputs(reader, [new if operand is old else operand for operand in reader.inputs])
+            reader.inputs = tuple([new if operand is old else operand for operand in reader.inputs])
+            del old.readers[reader]
+            new.readers[reader] = None
+        if new.shape != old.shape:
+            _update_shapes(readers)
         if not old.readers and old is not new and not isinstance(old.op, Parameter):
             self.remove(old)
 
@@ -247,12 +251,7 @@ class Module:
         instruction.inputs = tuple(inputs)
         for operand in instruction.inputs:
             operand.readers[instruction] = None
-        stale = {instruction: None}
-        while stale:
-            del stale[at := next(iter(stale))]
-            if (shape := at.op.infer(*at.input_shapes)) != at.shape:
-                at.shape = shape
-                stale |= at.readers
+        _update_shapes([instruction])
 
     def remove(self, unread: Instruction) -> None:
         """Drops an instruction that nothing reads, and whatever only it read."""
@@ -331,6 +330,15 @@ class Module:
         from fusile.ir.printer import format_module
 
         return format_module(self)
+
+
+def _update_shapes(changed: Iterable[Instruction]) -> None:
+    stale = dict.fromkeys(changed)
+    while stale:
+        del stale[at := next(iter(stale))]
+        if (shape := at.op.infer(*at.input_shapes)) != at.shape:
+            at.shape = shape
+            stale |= at.readers
 
 
 def ancestors(root: Instruction, stop: Callable[[Instruction], bool] = lambda _: False) -> list[Instruction]:

@@ -25,6 +25,7 @@ class Aliases:
         self.reads: dict[Instruction, list[Read]] = defaultdict(list)
         """For each root, the reads of the values visited so far, and of their views."""
         self._storage: dict[Instruction, Instruction] = {}
+        self._regions: dict[Instruction, Region] = {}  # writes in place can chain thousands of views
         self._reads_through: dict[Instruction, list[Read]] = defaultdict(list)
         base: dict[Instruction, Instruction] = {}
         for at, index in self.place.items():
@@ -66,10 +67,16 @@ class Aliases:
 
     def region(self, value: Instruction) -> Region:
         """The part of its root that `value` shows."""
-        region = Region.whole(value.dims)
+        region, alike = Region.whole(value.dims), []
         while viewed := (value := self.storage(value)).viewed:
+            if region == Region.whole(value.dims):
+                if value in self._regions:
+                    region = self._regions[value]
+                    break
+                alike.append(value)
             region = value.op.backward_region(value.inputs.index(viewed), region, value.input_shapes)
             value = viewed
+        self._regions |= dict.fromkeys(alike, region)
         return region
 
     def may_overlap(self, a: Instruction, b: Instruction) -> bool:

@@ -22,6 +22,8 @@ def eliminate_concat(module: Module) -> None:
     slots = {}
     for at, concat in reversed(concats):
         *parts, buffer = at.inputs
+        at.op = Lowered(concat, pinned=True)  # its layout must not follow the parts' any more
+        module.set_inputs(at, at.inputs)
         starts = concat.starts([part.shape for part in parts])
         slots[at] = [
             Slice((concat.axis,), (starts[index],), (starts[index + 1],))(buffer) for index in range(len(parts))

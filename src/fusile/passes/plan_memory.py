@@ -77,7 +77,10 @@ def _offsets(stacked: list[_Block]) -> dict[_Block, Size]:
     under: dict[_Block, set[_Block]] = {}
     for block in stacked:
         below = [other for other in block.neighbours if other in under]
-        buried = set[_Block]().union(*(under[other] for other in below))  # each ends before another one starts
+        buried = set[_Block]()  # each ends before another one starts
+        for other in sorted(below, key=lambda other: -len(under[other])):
+            if other not in buried:
+                buried |= under[other]
         under[block] = buried.union(below)
         cases = _largest(end for other in below if other not in buried for end in other.ends)
         starts[block], block.ends = maximum(*cases), [case + block.size for case in cases]
