@@ -100,6 +100,29 @@ def test_inplace_alone(seed):
     assert_same(source.evaluate(feeds), expected)
 
 
+PUBLIC = [name for name in passes.__all__ if name not in ("AllocationModel", "run_passes")]
+
+
+@pytest.mark.parametrize("earlier", PUBLIC)
+@pytest.mark.parametrize("late", ["inplace", "lowering eliminate_concat", "lowering plan_memory"])
+def test_any_pass_may_follow_those_that_share_memory(late, earlier):
+    for seed in (217, 241, 561, 643):
+        source = random_program(seed)
+        feeds = random_feeds(source, seed)
+        expected = source.evaluate(feeds)
+        passes.run_passes(source.main, [getattr(passes, name) for name in (*late.split(), earlier)], validate=True)
+        assert_same(source.evaluate(feeds), expected, 1e-4)
+
+
+@pytest.mark.parametrize("seed", [171, 381])
+def test_a_program_that_the_user_has_fused_and_lowered_compiles(seed):
+    source = random_program(seed)
+    feeds = random_feeds(source, seed)
+    expected = source.evaluate(feeds)
+    passes.run_passes(source.main, [passes.fuse, passes.lowering, passes.eliminate_concat, passes.inplace])
+    assert_same(compile_for(source).run(feeds), expected, 1e-4)
+
+
 @pytest.fixture
 def poisoned_arenas(monkeypatch):
     block = Workspace.block

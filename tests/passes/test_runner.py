@@ -26,4 +26,4 @@ def test_validation_names_the_pass_at_fault(faulty, cause):
 
 def test_validation_refuses_a_write_to_the_callers_array():
     with pytest.raises(PassFailure, match="overwrites a parameter"):
-        passes.run_passes(program("main(x: f32[2]):\n return inplace.neg(x)").main, [passes.fuse], validate=True)
+        passes.run_passes(program("main(x: f32[2]):\n return inplace.neg(x)").main, [passes.specialize], validate=True)

@@ -2,6 +2,7 @@
 
 from fusile.ir.module import Instruction, Module
 from fusile.ops.pointwise import Contiguous, Copy
+from fusile.passes.forget_buffers import forget_sharing
 
 
 def auto_contiguous(module: Module) -> None:
@@ -10,7 +11,7 @@ def auto_contiguous(module: Module) -> None:
     A value counts by its layout before the pass. So each reader is fenced by copies on both sides, and
     `eliminate_contiguous` can decide on them one at a time.
     """
-    module.seal()
+    forget_sharing(module)
     fences = [(at, readers) for at in module if not at.shape.standard and (readers := _computing_readers(at))]
     for at, readers in reversed(fences):
         copy = module.insert(Contiguous()(at), before=module.after(at), origins=at.origins)

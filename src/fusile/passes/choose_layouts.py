@@ -7,6 +7,7 @@ from fusile.ops.matmul import MatMul
 from fusile.ops.pointwise import Layout, Pointwise
 from fusile.ops.views import Reshape, Transpose
 from fusile.ops.window import Windowed, channels_last
+from fusile.passes.forget_buffers import forget_sharing
 from fusile.passes.rewriting import rewrite, rule
 
 
@@ -39,4 +40,5 @@ def produce_transposed(at: Instruction) -> Instruction | None:
 
 def choose_layouts(module: Module) -> None:
     """States each choice as a `layout` copy, which `fuse` then merges into the producer."""
+    forget_sharing(module)
     rewrite(module, [slide_over_channels_last, produce_transposed])

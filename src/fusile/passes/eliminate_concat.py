@@ -8,6 +8,7 @@ from fusile.ops.indexing import Concat
 from fusile.ops.memory import Join, Lowered
 from fusile.ops.pointwise import Contiguous
 from fusile.ops.views import Slice
+from fusile.passes.forget_buffers import forget_overwrites
 from fusile.passes.relayout import tolerates
 
 
@@ -16,7 +17,7 @@ def eliminate_concat(module: Module) -> None:
 
     Later concats go first, so that one which is itself a part passes the slice on to its own parts.
     """
-    module.seal()
+    forget_overwrites(module)  # a part may no longer be overwritten once it lies in the concat
     plan = _Plan(module)
     concats = [(at, at.op.op) for at in module if isinstance(at.op, Lowered) and isinstance(at.op.op, Concat)]
     slots = {}

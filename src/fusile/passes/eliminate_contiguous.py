@@ -3,12 +3,13 @@
 from fusile.ir.module import Instruction, Module
 from fusile.ops.memory import unwrapped
 from fusile.ops.pointwise import Contiguous
+from fusile.passes.forget_buffers import forget_sharing
 from fusile.passes.relayout import tolerates
 
 
 def eliminate_contiguous(module: Module) -> None:
     """Lets each reader of a `contiguous` read its source instead, if it and all that follows accept that layout."""
-    module.seal()
+    forget_sharing(module)
     place = {at: index for index, at in enumerate(module)}
     for at in place:
         copies = [operand for operand in dict.fromkeys(at.inputs) if isinstance(unwrapped(operand.op), Contiguous)]

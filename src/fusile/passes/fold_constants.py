@@ -5,6 +5,7 @@ from fusile.ir.evaluate import evaluate_constant, fold
 from fusile.ir.module import Instruction, Module
 from fusile.ir.op import Op
 from fusile.ops.views import Broadcast
+from fusile.passes.forget_buffers import forget_sharing
 from fusile.passes.rewriting import constant_data, rewrite, rule
 
 _SMALL = 1 << 16  # elements
@@ -24,4 +25,5 @@ def fold_constant(at: Instruction) -> Instruction | None:
 
 
 def fold_constants(module: Module) -> None:
+    forget_sharing(module)
     rewrite(module, [fold_constant])

@@ -14,13 +14,14 @@ from fusile.ops.fused import Fused
 from fusile.ops.matmul import Anchor
 from fusile.ops.pointwise import Contiguous, Layout, Pointwise
 from fusile.ops.reduce import Reduce
+from fusile.passes.forget_buffers import forget_sharing
 
 MAX_GROUP = 64  # instructions; a longer chain gains nothing, and LLVM's time grows faster than its length
 
 
 def fuse(module: Module, fusible: Callable[[Instruction], bool] = lambda at: at.shape.is_numeric) -> None:
     """`fusible` tells which instructions the target can generate code for."""
-    module.seal()
+    forget_sharing(module)
     place = {at: index for index, at in enumerate(module)}
     free = {at for at in place if isinstance(at.op, Anchor | Pointwise | Reduce) and fusible(at)}
     groups: list[list[Instruction]] = []

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection
 
-from fusile.ir.builtins import Allocate, Buffer, Literal, Parameter
+from fusile.ir.builtins import Allocate, Buffer, Literal, Parameter, Place
 from fusile.ir.module import Instruction, Module
 from fusile.ops.fused import Fused
 from fusile.ops.matmul import Contraction
@@ -68,5 +68,7 @@ def _candidates(at: Instruction, aliases: Aliases) -> list[int]:
 def _is_writable(root: Instruction) -> bool:
     if isinstance(root.op, Parameter):
         return root.op.donated
+    if isinstance(root.op, Place):
+        return False  # the plan has given its memory to others after its last read
     owns_result = root.op.pure and all(shape.is_numeric for shape in root.input_shapes)
     return isinstance(root.op, Buffer) or (owns_result and not isinstance(root.op, Literal))

@@ -2,11 +2,12 @@
 
 from fusile.ir.module import Instruction, Module
 from fusile.ir.op import ControlOp, Op
+from fusile.passes.forget_buffers import forget_sharing
 
 
 def merge_common_subexpressions(module: Module) -> None:
     """Of equal pure instructions on equal operands, the first serves for all."""
-    module.seal()
+    forget_sharing(module)
     first: dict[tuple[Op, tuple[Instruction, ...]], Instruction] = {}
     for at in module:
         if (

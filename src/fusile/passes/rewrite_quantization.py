@@ -7,6 +7,7 @@ from fusile.ir.dtypes import DType, is_integer
 from fusile.ir.module import Instruction, Module
 from fusile.ops.pointwise import Add, Clip, Convert, Div, Mul, Round, Sub
 from fusile.ops.quantize import DequantizeLinear, QuantizeLinear
+from fusile.passes.forget_buffers import forget_sharing
 from fusile.passes.rewriting import rewrite, rule
 
 
@@ -37,4 +38,5 @@ def _dequantize(at: Instruction) -> Instruction:
 
 def rewrite_quantization(module: Module) -> None:
     """Replaces `quantizelinear` and `dequantizelinear` with plain arithmetic that gives identical results."""
+    forget_sharing(module)
     rewrite(module, [_quantize, _dequantize])
