@@ -125,3 +125,11 @@ def test_two_aliases_are_refused_by_compile(target):
 def test_a_built_in_name_is_refused():
     with pytest.raises(FusileError, match="built-in"):
         fusile.register_op(type("Add", (Sigmoid,), {"name": "add"})())
+
+
+@pytest.mark.parametrize("target", ["ref", "cpu"])
+def test_an_operator_may_return_an_array_that_it_reuses(target):
+    kept = np.empty(3, np.float32)
+    register(lambda context, x: np.multiply(x, 2, out=kept))
+    source = program("main(x: f32[3]):\n a = trial(x)\n b = trial(a)\n return sub(b, a)")
+    assert_same(fusile.compile(source, target).run({"x": np.float32([1, 2, 3])}), [np.float32([2, 4, 6])])

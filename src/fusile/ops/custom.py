@@ -81,7 +81,8 @@ class Custom(Op):
                 raise FusileError(f"it must return an array, not {type(result).__name__}")
             if Shape.of(result := np.asarray(result)) != Shape(shape.dtype, shape.dims):
                 raise FusileError(f"it returned {Shape.of(result)}, but compute_shape promised {shape}")
-        return result
+        # Any other array may be one that the operator keeps, and writes again in its next call.
+        return result if any(np.may_share_memory(result, x) for x in inputs) else result.copy()
 
     def accepts(self, *inputs: Shape) -> bool:
         return all(shape.standard for shape in inputs)
