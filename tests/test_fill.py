@@ -51,3 +51,13 @@ def test_the_value_has_one_element():
     x = main.add_parameter("x", Shape("float32", [2]))
     with pytest.raises(FusileError, match="one element"):
         main.add_instruction(make_op("fill"), x, x)
+
+
+@pytest.mark.parametrize("size", [fusile.Dim("n"), fusile.Dim(min=1, max=4)])
+def test_a_size_that_no_input_gives_is_refused(size):
+    built = fusile.Program()
+    buffer = built.main.add_allocation(fusile.Shape("float32", [size, 2]))
+    built.main.add_instruction(fusile.make_op("fill"), built.main.add_literal(np.float32([3])), buffer)
+    for use in (fusile.compile, fusile.Program.evaluate):
+        with pytest.raises(fusile.FusileError, match="no input gives the size"):
+            use(built)

@@ -15,7 +15,7 @@ from fusile.ir.builtins import Allocate, Literal, Parameter, Return
 from fusile.ir.dims import Size, Symbol
 from fusile.ir.dtypes import DType
 from fusile.ir.guards import Guard
-from fusile.ir.op import Op
+from fusile.ir.op import Op, Wrapper
 from fusile.ir.shape import Dims, Shape
 
 
@@ -85,7 +85,7 @@ class Instruction:
 
     def describe(self) -> str:
         """What an error message calls this instruction."""
-        return str(self.origins[0]) if self.origins else self.op.name
+        return str(self.origins[0]) if self.origins else (self.op.op if isinstance(self.op, Wrapper) else self.op).name
 
     def __repr__(self) -> str:
         return f"<{self.op.name}: {self.shape}>"
@@ -130,7 +130,10 @@ class Module:
         return self.insert(Parameter(name, shape.named_after(name))())
 
     def add_literal(self, data: ArrayLike) -> Instruction:
-        return self.insert(Literal(np.array(data))())
+        try:
+            return self.insert(Literal(np.array(data))())
+        except ValueError as error:
+            raise FusileError(f"add_literal takes an array: {error}") from None
 
     def add_allocation(self, shape: Shape, space: str = "host") -> Instruction:
         return self.add_instruction(Allocate(shape, space))

@@ -202,7 +202,7 @@ def _frozen(value: Any) -> Any:
 
 def make_op(name: str, /, **attributes: Any) -> Op:
     """The operator called `name`, built in or registered, with the given attributes."""
-    prefix, _, inner = name.partition(".")
+    prefix, _, inner = str(name).partition(".")
     factory = FACTORIES.get(name) or FACTORIES.get(prefix)
     wraps = isinstance(factory, type) and issubclass(factory, Wrapper)
     if factory is None or wraps == (name in FACTORIES):

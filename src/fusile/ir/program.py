@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+from fusile.errors import FusileError
 from fusile.ir.evaluate import evaluate
 from fusile.ir.inputs import TensorInfo, checked_inputs
 from fusile.ir.module import Module
@@ -42,7 +43,19 @@ class Program:
 
     def evaluate(self, inputs: Mapping[str, Any] | None = None) -> list[Any]:
         """Runs the program as it stands, in NumPy."""
+        self.check_sizes()
         return evaluate(self.main, checked_inputs(self.inputs, inputs or {}))
+
+    def check_sizes(self) -> None:
+        """Each symbol must get its value from an input, or from an instruction that finds it in data."""
+        known = {symbol.name for _, shape in self.inputs for symbol in shape.symbols}
+        for at in self.main:
+            known.update(dim.name for dim in at.op.binds)
+            if at.shape.is_numeric and (unknown := {symbol.name for symbol in at.shape.symbols} - known):
+                raise FusileError(
+                    f"{at.describe()}: no input gives the size {min(unknown) or '?'} in {at.shape}. "
+                    "Use a named Dim that an input has too."
+                )
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Program) and self.main == other.main

@@ -56,6 +56,7 @@ class ProgramSource:
     def __init__(self, program: Program, outputs: Sequence[str] | None = None) -> None:
         if not any(program.main):
             raise FusileError("The program is empty.")
+        program.check_sizes()
         self.main = program.main.copy()  # the user may go on editing theirs
         self.inputs = [TensorInfo(name, _storable(shape)) for name, shape in program.inputs]
         self.outputs = program.outputs
