@@ -60,8 +60,12 @@ def test_perf():
     assert 0 < report["memory"]["peak_live_bytes"] <= report["memory"]["arena_bytes"]
     [down] = [each for each in report["kernels"] if "down" in each["kernel"]["nodes"]]
     assert down["gflops"] * down["milliseconds"] * 1e6 == pytest.approx(2 * 5 * 24 * (2 * 72 + 1))
+    assert down["limit_ms"] >= down["gflops"] * down["milliseconds"] / report["limits"]["gflops"] * 0.999 > 0
     text = fusile("perf bert.onnx --seconds 0")
-    assert all(word in text for word in ("p50", "p99", "runs/s", "GFLOP/s", "arena", "live tensors", "down sum"))
+    assert all(
+        word in text
+        for word in ("p50", "p99", "runs/s", "GFLOP/s", "of limit", "GB/s", "arena", "live tensors", "down sum")
+    )
 
 
 @pytest.mark.parametrize("oracle", ["ref", "onnxruntime"])

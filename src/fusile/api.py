@@ -33,6 +33,7 @@ def compile(
     shapes: ShapeOptions | None = None,
     outputs: Sequence[str] | None = None,
     donate: Iterable[str] = (),
+    tune: bool = False,
 ) -> Engine:
     """Compiles a model.
 
@@ -44,10 +45,11 @@ def compile(
             input's (`{"image": [1, 3, 224, 224]}`).
         outputs: The names of the tensors to return, which may be any in the model.
         donate: The names of inputs whose arrays a call may overwrite.
+        tune: Times the candidate blockings and algorithms of each product, and remembers the winners on disk.
     """
     if threads is not None and not (isinstance(threads, int) and 1 <= threads <= MAX_THREADS):
         raise FusileError(f"`threads` must be a number from 1 to {MAX_THREADS}, not {threads!r}.")
-    chosen = find_target(target, Options(threads=threads))
+    chosen = find_target(target, Options(threads=threads, tune=tune))
     return build_engine(open_source(model, outputs), chosen, shapes, donate)
 
 

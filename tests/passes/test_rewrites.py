@@ -7,7 +7,8 @@ from fusile.passes import affine_rules, algebra_rules, view_rules
 from fusile.passes.choose_layouts import produce_transposed, slide_over_channels_last
 from fusile.passes.forget_buffers import forget_buffers
 from fusile.targets.cpu.pack_weights import pack_weights, widen_sums
-from tests.programs import WIDTHS, assert_leaves_alone, assert_rewrites, names, program
+from tests.oracle import assert_same
+from tests.programs import WIDTHS, assert_leaves_alone, assert_rewrites, names, program, random_feeds
 
 HEADER = "main(x: f32[n, 3, 4], y: f32[4], h: f16[2, 2], i: i32[4]):\n return "
 WEIGHTS = "literal(f32[2, 3, 1](1, 2, 3, 4, 5, 6))"
@@ -112,10 +113,26 @@ def test_a_guard_that_equates_sizes_removes_a_symbol():
     assert "assume(new + past == total)" in str(source)
 
 
-def test_activations_are_packed_by_a_kernel_and_weights_at_once():
-    source = program("main(a: f32[n, 2], b: f32[2, 2]):\n return matmul(matmul(a, b), literal(f32[2, 1](1, 2)))")
+@pytest.mark.parametrize(
+    ("rows", "first"), [(1000, ["literal", "mul", "pack", "packed_matmul"]), (5, ["direct_matmul"])]
+)
+def test_weights_are_packed_at_once_and_activations_when_it_pays(rows, first):
+    ending = f"matmul(matmul(a, mul(b, {scalar(3)})), literal(f32[2, 1](1, 2)))"
+    source = program(f"main(a: f32[{rows}, 2], b: f32[2, 2]):\n return {ending}")
+    feeds = random_feeds(source)
+    expected = source.evaluate(feeds)
     pack_weights(source.main, WIDTHS["8 lanes"])
-    assert names(source)[2:] == ["pack", "packed_matmul", "literal", "packed_matmul", "return"]
+    assert names(source)[2:] == [*first, "literal", "packed_matmul", "return"]
+    assert_same(source.evaluate(feeds), expected)
+
+
+@pytest.mark.parametrize(("spread", "shared"), [("[2, 1, n, 4]", True), ("[1, 2, n, 4]", False)])
+def test_grouped_heads_share_their_keys(spread, shared):
+    header = "main(q: f32[4, 1, 4], k: f32[2, n, 4]):\n return "
+    copied = f"reshape(broadcast(reshape(k, dims={spread}), dims=[2, 2, n, 4]), dims=[4, n, 4])"
+    before = f"matmul(q, transpose({copied}, order=[0, 2, 1]))"
+    after = "matmul(q, transpose(k, order=[0, 2, 1]), repeat=2)" if shared else before
+    assert_rewrites(passes.simplify, header + before, header + after)
 
 
 def test_a_chain_and_its_reductions_fuse():

@@ -7,6 +7,7 @@ import pytest
 
 import fusile
 from fusile.ir.op import FACTORIES
+from fusile.targets import Options, cpu
 from fusile.targets.cpu.kernels.pointwise import EMITTERS
 from tests.oracle import assert_same
 from tests.programs import WIDTHS, compile_for, program, random_feeds
@@ -144,6 +145,41 @@ def test_constant_weights_lose_nothing_however_they_are_stored(compiled, stored,
     source = program("main(x: f32[n, 131]):\n pass")
     source.main.add_instruction(fusile.make_op("matmul"), source.main.parameters["x"], source.main.add_literal(weights))
     np.testing.assert_array_equal(compiled(source).run({"x": np.eye(131, dtype=np.float32)})[0], weights)
+
+
+ATTENTION = """main(q: f32[2, m, 6, d], k: f32[2, 6 // {repeat}, n, d], v: f32[2, 6 // {repeat}, n, 20], mask: f32[2, 1, m, n]):
+    keys = transpose(mul(k, literal(f32[()](0.25))), order=[0, 1, 3, 2])
+    weights = softmax(add(matmul(transpose(q, order=[0, 2, 1, 3]), keys, repeat={repeat}), mask))
+    return tanh(matmul(where(isnan(weights), literal(f32[()](0)), weights), v, repeat={repeat}))"""
+
+
+@pytest.mark.parametrize(("repeat", "rows"), [(1, "m"), (3, "m"), (2, "301")])
+def test_attention_is_one_kernel(compiled, repeat, rows):
+    text = ATTENTION.format(repeat=repeat).replace(" m,", f" {rows},")
+    check(compiled, text, 5, m=[1, 7, 230], n=[1, 17, 33, 400], d=[5, 16])
+    source, events = program(text), []
+    compiled(source)._trace(random_feeds(source), events.append)
+    assert [event.instruction.op.name for event in events if "matmul" in str(event.instruction.op)] == [
+        "lowered.strip_attention"
+    ]
+
+
+@pytest.mark.parametrize("size", [2, 4])
+@pytest.mark.parametrize(("channels", "filters", "pads"), [(19, 70, [1, 1, 1, 1]), (3, 5, [2, 0, 0, 2])])
+def test_winograd(size, channels, filters, pads, compiled, monkeypatch, rng):
+    monkeypatch.setattr(cpu, "likeliest", lambda at, plans: next(plan for plan in plans if plan.winograd == size))
+    source = program(f"main(x: f32[n, {channels}, h, w], skip: f32[n, {filters}, h, w]):\n pass")
+    main, (x, skip) = source.main, source.main.parameters.values()
+    weights = main.add_literal(rng.standard_normal((filters, channels, 3, 3), np.float32))
+    main.add_instruction(
+        fusile.make_op("add"), main.add_instruction(fusile.make_op("convolution", pads=pads), x, weights), skip
+    )
+    check(compiled, source.to_text(), 5, n=[1, 3], h=AWKWARD[:9], w=AWKWARD[:11])
+    feeds = random_feeds(source, h=5, w=9)
+    expected = source.evaluate(feeds)
+    fusile.passes.run_passes(main, cpu.Target(Options()).passes())
+    assert "winograd_convolution" in str(source)
+    assert_same(source.evaluate(feeds), expected)
 
 
 WINDOWS = {

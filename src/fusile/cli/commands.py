@@ -59,7 +59,7 @@ def _preview(value: Any) -> dict[str, Any]:
 def perf(job: Job, seconds: float, runs: int | None, as_json: bool) -> None:
     """Time a model, and each of its kernels."""
     feeds, engine = job.feeds, job.compile()
-    report = measure(engine, feeds, seconds, runs)
+    report = measure(engine, feeds, seconds, runs, find_target(job.target, Options(job.threads)).measure_limits())
     if as_json:
         print_json(report)
         return
@@ -69,13 +69,16 @@ def perf(job: Job, seconds: float, runs: int | None, as_json: bool) -> None:
             f"{each.milliseconds:.3f}",
             f"{each.milliseconds / total:.1%}",
             f"{each.gflops:.1f}",
+            "-" if each.limit_ms is None else f"{each.limit_ms / each.milliseconds:.0%}",
             *_kernel_cells(each.kernel, 2),
         ]
         for each in report.kernels
     )
-    print_table([">ms", ">share", ">GFLOP/s", "kernel", "result", "source nodes"], rows)
+    print_table([">ms", ">share", ">GFLOP/s", ">of limit", "kernel", "result", "source nodes"], rows)
     click.echo("latency     " + ", ".join(f"{name} {value:.3f} ms" for name, value in report.latency_ms.items()))
     click.echo(f"throughput  {report.runs_per_second:.1f} runs/s over {report.runs} runs")
+    if limits := report.limits:
+        click.echo(f"limits      {limits.gflops:.0f} GFLOP/s, {limits.gigabytes_per_second:.1f} GB/s from memory")
     memory = report.memory
     click.echo(
         f"memory      arena {memory.arena_bytes:,} bytes, largest sum of live tensors {memory.peak_live_bytes:,} bytes"
@@ -156,7 +159,7 @@ def explain(job: Job, after: str | None, as_json: bool) -> None:
         raise NeedsExample("The model does not declare its inputs' shapes; give --shape or --input.")
     with progress("running passes"):
         module = job.source.build(inputs, {}, example).main
-        report = explaining.explain(module, find_target(job.target, Options(job.threads)), after)
+        report = explaining.explain(module, find_target(job.target, Options(job.threads, job.tune)), after)
     if as_json:
         print_json(report)
         return

@@ -29,6 +29,7 @@ class Job:
     model: str
     target: str
     threads: int | None
+    tune: bool
     shape: Sequence[str]
     inputs: Sequence[str]
     seed: int
@@ -57,7 +58,7 @@ class Job:
         source, shapes = self.source, self.shapes
         with progress("importing the model") as report:
             return build_engine(
-                source, find_target(target or self.target, Options(self.threads, progress=report)), shapes
+                source, find_target(target or self.target, Options(self.threads, self.tune, progress=report)), shapes
             )
 
 
@@ -76,6 +77,7 @@ def takes_job(command: Callable[..., None]) -> Callable[..., None]:
     @click.argument("model")
     @click.option("--target", type=click.Choice(TARGETS), default=TARGETS[0], show_default=True)
     @click.option("--threads", type=click.IntRange(1, MAX_THREADS), help="By default, one for each core.")
+    @click.option("--tune", is_flag=True, help="Time the candidate blockings and algorithms, and remember the winners.")
     @click.option("--shape", multiple=True, metavar="NAME=SIZES", help="As batch=1, sequence=1..512 or x=1,3,224,224.")
     @click.option("-i", "--input", "inputs", multiple=True, metavar="[NAME=]FILE", help="A .npy or .npz file.")
     @click.option("--seed", type=click.IntRange(0), default=0, help="For the inputs that are made up without --input.")

@@ -41,6 +41,10 @@ class Fused(Op, name="fused"):
     def flops(self, result: Shape, *inputs: Shape) -> Size:
         return sum(at.op.flops(at.shape, *at.input_shapes) for at in self.body)
 
+    def accepts(self, *inputs: Shape) -> bool:
+        shapes = dict(zip(self.body.parameters.values(), inputs, strict=True))
+        return not self.anchor or self.anchor.op.accepts(*(shapes[x] for x in self.anchor.inputs))
+
     def overwritable(self, *inputs: Shape) -> Iterable[int]:
         """A kernel finishes a row's reductions before it stores any of that row."""
         for index, parameter in enumerate(self.body.parameters.values()):

@@ -3,6 +3,7 @@
 from fusile.ir.builtins import Literal
 from fusile.ir.module import Instruction
 from fusile.ops.indexing import Concat
+from fusile.ops.matmul import MatMul
 from fusile.ops.pointwise import Copy, Fill, Pointwise
 from fusile.ops.views import Broadcast, Identity, Reshape, Reverse, Slice, Transpose
 from fusile.passes.rewriting import rule, scalar_value
@@ -69,4 +70,40 @@ def rearrange_last(at: Instruction) -> Instruction | None:
     return view.reading(at.op(*(view.inputs[0] if value is None else Literal(value)() for value in scalars)))
 
 
-VIEW_RULES = (drop_idle_view, merge_transposes, keep_last_dims, drop_empty_parts, broadcast_last, rearrange_last)
+@rule(MatMul)
+def share_repeated_matrices(at: Instruction) -> Instruction | None:
+    """Exporters copy each key and value head for the query heads of its group. The product can share them instead."""
+    a, b = at.inputs
+    source, turned = b, False
+    while source.inputs and source.inputs[0].shape.rank > 2 and at.op == MatMul():
+        [x], rank = source.inputs[:1], source.shape.rank
+        if source.op == Transpose((*range(rank - 2), rank - 1, rank - 2)):
+            source, turned = x, not turned
+        elif isinstance(source.op, Reshape) and source.dims[-2:] == x.dims[-2:]:
+            source = x
+        elif isinstance(source.op, Broadcast) and x.dims == source.shape.resized(-3, 1).dims and source is not b:
+            repeat, heads = source.dims[-3], b.dims[-3:-2]
+            if (
+                not isinstance(repeat, int)
+                or repeat < 2
+                or not heads
+                or heads != a.dims[-3:-2]
+                or heads[0] % repeat != 0
+            ):
+                return None
+            shared, rank = Reshape((*b.dims[:-3], heads[0] // repeat, *x.dims[-2:]))(x), b.shape.rank
+            return MatMul(repeat)(a, Transpose((*range(rank - 2), rank - 1, rank - 2))(shared) if turned else shared)
+        else:
+            break
+    return None
+
+
+VIEW_RULES = (
+    share_repeated_matrices,
+    drop_idle_view,
+    merge_transposes,
+    keep_last_dims,
+    drop_empty_parts,
+    broadcast_last,
+    rearrange_last,
+)

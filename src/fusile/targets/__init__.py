@@ -16,13 +16,23 @@ TARGETS = ("cpu", "ref")
 @dataclass(frozen=True)
 class Options:
     threads: int | None = None
+    tune: bool = False
     validate: bool = False  # check the module after each pass
     observe: PassObserver | None = None
     progress: Callable[[str], None] = lambda activity: None
 
 
+@dataclass(frozen=True)
+class Limits:
+    gflops: float  # in float32
+    gigabytes_per_second: float  # read from memory
+
+
 class Target(Protocol):
     options: Options
+
+    def measure_limits(self) -> Limits | None:
+        """What the machine can do right now with this target's threads, where that is known."""
 
     def passes(self) -> list[Pass]: ...
 

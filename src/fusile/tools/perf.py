@@ -8,10 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from fusile.ir.dims import value_of
+from fusile.ir.dims import product, value_of
 from fusile.ir.module import Instruction
+from fusile.ops.indexing import Gather
+from fusile.ops.memory import Lowered, unwrapped
 from fusile.runtime.engine import Engine
 from fusile.runtime.executable import Event
+from fusile.targets import Limits
 from fusile.tools.explain import KernelSummary, summarize_kernel
 from fusile.tools.memory import MemoryUse, memory_use
 
@@ -24,6 +27,7 @@ class KernelTime:
     kernel: KernelSummary
     milliseconds: float
     gflops: float
+    limit_ms: float | None  # its operations at the peak rate or its bytes at the bandwidth, whichever takes longer
 
 
 @dataclass(frozen=True)
@@ -32,10 +36,17 @@ class Performance:
     latency_ms: dict[str, float]
     runs_per_second: float
     memory: MemoryUse
+    limits: Limits | None
     kernels: list[KernelTime]  # in the order in which they run
 
 
-def measure(engine: Engine, feeds: Mapping[str, Any], seconds: float = 2.0, runs: int | None = None) -> Performance:
+def measure(
+    engine: Engine,
+    feeds: Mapping[str, Any],
+    seconds: float = 2.0,
+    runs: int | None = None,
+    limits: Limits | None = None,
+) -> Performance:
     """Runs for about `seconds`, or else exactly `runs` times, after one run to warm up."""
     engine.run(feeds)
     times: list[float] = []
@@ -58,6 +69,17 @@ def measure(engine: Engine, feeds: Mapping[str, Any], seconds: float = 2.0, runs
     kernels = []
     for at, taken in samples.items():
         median, flops = float(np.median(taken)), value_of(at.op.flops(at.shape, *at.input_shapes), sizes)
-        kernels.append(KernelTime(summarize_kernel(at, sizes), median * 1e3, flops / median / 1e9))
+        limit = limits and max(flops / limits.gflops, _bytes_moved(at, sizes) / limits.gigabytes_per_second) / 1e6
+        kernels.append(KernelTime(summarize_kernel(at, sizes), median * 1e3, flops / median / 1e9, limit))
     milliseconds = {name: float(value) * 1e3 for name, value in latency.items()}
-    return Performance(len(times), milliseconds, len(times) / sum(times), memory_use(executable.module, sizes), kernels)
+    return Performance(
+        len(times), milliseconds, len(times) / sum(times), memory_use(executable.module, sizes), limits, kernels
+    )
+
+
+def _bytes_moved(at: Instruction, sizes: Mapping[str, int]) -> int:
+    """Each operand read once and the result written once. Of a table, only what is picked is read."""
+    operands = at.inputs[:-1] if isinstance(at.op, Lowered) else at.inputs
+    touched = [at, at, *operands[1:]] if isinstance(unwrapped(at.op), Gather) else [at, *operands]
+    counts = (product(dim for dim, stride in zip(x.dims, x.shape.strides, strict=True) if stride != 0) for x in touched)
+    return sum(value_of(count, sizes) * x.dtype.itemsize for count, x in zip(counts, touched, strict=True))

@@ -11,13 +11,18 @@ from fusile.ops.indexing import Concat
 from fusile.passes.forget_buffers import forget_buffers
 from fusile.passes.runner import Pass
 from fusile.runtime.bodies import Body
-from fusile.targets import Options, compile_module
+from fusile.runtime.executable import Executable
+from fusile.targets import Limits, Options, compile_module
+from fusile.targets.cpu.attention import fuse_attention
 from fusile.targets.cpu.codegen.isa import Isa, host_isa
 from fusile.targets.cpu.codegen.memory import NATIVE_TYPES
 from fusile.targets.cpu.compiler import has_kernel
 from fusile.targets.cpu.executable import CpuExecutable
+from fusile.targets.cpu.limits import measure_limits
 from fusile.targets.cpu.pack_weights import pack_weights, widen_sums
+from fusile.targets.cpu.planning import Plan, Planner, likeliest
 from fusile.targets.cpu.pool import Pool
+from fusile.targets.cpu.tuning import Tuner
 
 
 def _gets_buffer(at: Instruction) -> bool:
@@ -29,10 +34,21 @@ MEMORY = passes.AllocationModel(has_kernel=_gets_buffer)
 
 
 class Target:
-    def __init__(self, options: Options, isa: Isa | None = None, pool: Pool | None = None) -> None:
+    def __init__(
+        self, options: Options, isa: Isa | None = None, pool: Pool | None = None, choose: Planner | None = None
+    ) -> None:
         self.options, self.isa = options, isa or host_isa()
         cores = loky.cpu_count()  # heeds affinity and a container's quota; more threads would only take turns
         self.pool = pool or Pool(min(options.threads or cores, cores))
+        self.choose = choose or (
+            Tuner(self._following, self.isa, self.pool.threads, options.progress) if options.tune else likeliest
+        )
+
+    def _following(self, plan: Plan, module: Module) -> Executable:
+        return compile_module(Target(Options(), self.isa, self.pool, lambda at, plans: plan), module)
+
+    def measure_limits(self) -> Limits:
+        return measure_limits(self.isa, self.pool.threads)
 
     def passes(self) -> list[Pass]:
         return [
@@ -42,8 +58,9 @@ class Target:
             widen_sums,
             passes.simplify,
             passes.choose_layouts,
-            partial(pack_weights, isa=self.isa),
+            partial(pack_weights, isa=self.isa, threads=self.pool.threads, choose=self.choose),
             partial(passes.fuse, fusible=has_kernel),
+            fuse_attention,
             passes.auto_contiguous,
             partial(passes.lowering, model=MEMORY),
             passes.eliminate_contiguous,
@@ -55,6 +72,6 @@ class Target:
         ]
 
     def load(self, module: Module) -> CpuExecutable:
-        inner = Target(replace(self.options, observe=None), self.isa, self.pool)
+        inner = Target(replace(self.options, observe=None), self.isa, self.pool, self.choose)
         compile_body = partial(Body, compile_module=partial(compile_module, inner))
         return CpuExecutable(module, self.isa, self.pool, compile_body, self.options.progress)

@@ -1,25 +1,30 @@
 """Putting matrix products and convolutions into the forms that have kernels."""
 
+from typing import Any
+
 import numpy as np
 
 from fusile.ir.builtins import Literal
-from fusile.ir.dims import product
+from fusile.ir.dims import product, static, typical
 from fusile.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, Array, working_type
 from fusile.ir.evaluate import evaluate_constant
 from fusile.ir.module import Instruction, Module
 from fusile.ops.indexing import Concat
 from fusile.ops.matmul import Anchor, MatMul
 from fusile.ops.memory import unwrapped
-from fusile.ops.pointwise import Convert, Layout
+from fusile.ops.pointwise import Convert, Layout, Mul, Pointwise
 from fusile.ops.views import Broadcast, Reshape, Transpose, inverse_order
 from fusile.ops.window import Convolution
 from fusile.passes.choose_layouts import with_channels_last
-from fusile.passes.rewriting import rewrite, rule
+from fusile.passes.rewriting import rewrite, rule, scalar_value
 from fusile.targets.cpu.codegen.isa import Isa
 from fusile.targets.cpu.codegen.memory import NATIVE_TYPES
 from fusile.targets.cpu.kernels.tile import tile_for
-from fusile.targets.cpu.packed_ops import Pack, PackedConvolution, PackedMatMul
+from fusile.targets.cpu.packed_ops import DirectMatMul, Pack, PackedConvolution, PackedMatMul
+from fusile.targets.cpu.planning import Planner, likeliest, plans_for
+from fusile.targets.cpu.winograd import WinogradConvolution, transform_weights
 
+_DIRECT_ROWS = 256  # with more, packing once beats packing for each block of rows
 _NARROWED_FROM = 1 << 14  # elements; smaller weights stay in cache anyway
 
 
@@ -39,8 +44,8 @@ def widen_sums(module: Module) -> None:
     rewrite(module, [_widen])
 
 
-def pack_weights(module: Module, isa: Isa) -> None:
-    """Constant operands are packed now, and others by a kernel."""
+def pack_weights(module: Module, isa: Isa, threads: int = 1, choose: Planner = likeliest) -> None:
+    """Constant operands are packed now. Others are packed by a kernel, or by the product itself as it goes."""
     packed: dict[Instruction, Instruction] = {}
 
     def panels(matrix: Instruction) -> Instruction:
@@ -52,18 +57,33 @@ def pack_weights(module: Module, isa: Isa) -> None:
 
     @rule(MatMul, Convolution)
     def pack(at: Instruction) -> Instruction | None:
-        x, weights = at.inputs
         if at.dtype not in NATIVE_TYPES:
             return None
-        if not isinstance(op := at.op, Convolution):
-            return PackedMatMul(weights.dims[-1])(x, panels(weights))
         if is_depthwise(at):
             return _with_channel_vectors(at)
+        plan, (x, weights) = choose(at, plans_for(at, isa, threads)), at.inputs
+        blocks: Any = {"block_rows": plan.rows, "block_panels": plan.panels, "block_depth": plan.depth}
+        if isinstance(op := at.op, MatMul):
+            if _known(weights) is None and typical(at.dims[-2]) <= _DIRECT_ROWS:
+                scale, weights = _without_scale(weights)
+                return DirectMatMul(repeat=op.repeat, scale=scale, **blocks)(x, weights)
+            return PackedMatMul(repeat=op.repeat, columns=weights.dims[-1], **blocks)(x, panels(weights))
+        assert isinstance(op, Convolution)
         filters, channels, *window = weights.dims
+        if plan.winograd:
+            transformed = transform_weights(
+                weights.op.evaluate(), plan.winograd, plan.panels, tile_for(isa, at.dtype).columns
+            )
+            return WinogradConvolution(
+                pads=op.pads,
+                channels_last=op.channels_last,
+                size=plan.winograd,
+                filters=static(filters),
+                block_tiles=plan.rows,
+                least_tasks=plan.tasks,
+            )(x, Literal(transformed)())
         by_window = Transpose((0, *range(2, weights.shape.rank), 1))(weights)
-        matrices = Transpose((0, 2, 1))(
-            Reshape((op.groups, filters // op.groups, product(window) * channels))(by_window)
-        )
+        by_group = Reshape((op.groups, filters // op.groups, product(window) * channels))(by_window)
         return PackedConvolution(
             strides=op.strides,
             dilations=op.dilations,
@@ -71,9 +91,29 @@ def pack_weights(module: Module, isa: Isa) -> None:
             groups=op.groups,
             window=tuple(window),
             filters=filters,
-        )(with_channels_last(_padded(x, op)), panels(matrices))
+            **blocks,
+        )(with_channels_last(_padded(x, op)), panels(Transpose((0, 2, 1))(by_group)))
 
     rewrite(module, [pack])
+
+
+def _without_scale(b: Instruction) -> tuple[float, Instruction]:
+    """Takes a constant factor off `b`, if it would otherwise cost a pass over memory of its own."""
+    if isinstance(b.op, Transpose | Reshape) and len(b.readers) == 1:
+        scale, x = _without_scale(b.inputs[0])
+        return scale, b if x is b.inputs[0] else b.reading(x)
+    if isinstance(b.op, Mul) and len(b.readers) == 1 and b.dtype == FLOAT32:
+        for x, factor in (b.inputs, b.inputs[::-1]):
+            fuses = isinstance(x.op, Pointwise | Anchor) and len(x.readers) == 1
+            if (
+                (value := scalar_value(factor)) is not None
+                and np.isfinite(value)
+                and value
+                and x.dims == b.dims
+                and not fuses
+            ):
+                return value.item(), x
+    return 1.0, b
 
 
 def _known(at: Instruction) -> Array | None:

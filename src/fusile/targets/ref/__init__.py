@@ -40,6 +40,9 @@ class Interpreter:
 class Target:
     options: Options
 
+    def measure_limits(self) -> None:
+        return None
+
     def passes(self) -> list[Pass]:
         return []
 

@@ -1,7 +1,9 @@
 """What kernels need to know of a processor."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 
 import llvmlite.binding as llvm
 
@@ -15,6 +17,8 @@ class Isa:
     features: str
     vector_bytes: int
     registers: int
+    first_cache: int = 32 << 10  # bytes of data, for one core
+    second_cache: int = 512 << 10
 
     @property
     def is_x86(self) -> bool:
@@ -31,4 +35,15 @@ def host_isa() -> Isa:
     triple = llvm.get_process_triple()
     vector_bytes = 64 if features.get("avx512f") else 32 if features.get("avx") else 16
     registers = 16 if triple.startswith("x86") and vector_bytes < 64 else 32
-    return Isa(triple, llvm.get_host_cpu_name(), features.flatten(), vector_bytes, registers)
+    return Isa(triple, llvm.get_host_cpu_name(), features.flatten(), vector_bytes, registers, *_cache_sizes())
+
+
+def _cache_sizes() -> list[int]:
+    """Of the first two levels, where the system tells them."""
+    sizes = {}
+    for folder in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*"):
+        with suppress(OSError, ValueError):
+            level, kind, size = ((folder / name).read_text().strip() for name in ("level", "type", "size"))
+            if kind != "Instruction":
+                sizes[int(level)] = int(size.removesuffix("K")) << 10
+    return [sizes[1], sizes[2]] if sizes.get(1) and sizes.get(2) else []

@@ -33,6 +33,7 @@ class Kernel(Function):
         self._task, self._scratch = self.integer_parameter(), self.pointer_parameter(UINT8)
         self.tasks: Size = 1
         self.scratch_bytes: Size = 0
+        self._shared = False
         self.sizes: dict[Expr, Value] = {}
         self.mask: Value | None = None
         """The lanes that are in range, in the last round of a vector loop."""
@@ -73,7 +74,17 @@ class Kernel(Function):
 
     @contextmanager
     def parallel(self, dims: Sequence[Size], cost: Size) -> Iterator[list[Value]]:
-        """The outermost loop, over all indices, shared among the threads. `cost` is each index's, in elements."""
+        """A loop over all indices, shared among the threads. `cost` is each index's, in elements.
+
+        Inside another such loop it is a plain one, so that a kernel can run others on its part of the data.
+        """
+        outer, self._shared = self._shared, True
+        with self.nest(dims) if outer else self._tasks(dims, cost) as index:
+            yield index
+        self._shared = outer
+
+    @contextmanager
+    def _tasks(self, dims: Sequence[Size], cost: Size) -> Iterator[list[Value]]:
         total, share = product(dims), maximum(1, TASK_ELEMENTS // maximum(cost, 1))
         self.tasks = ceil_divide(total, share)
         if share == 1:
@@ -92,7 +103,7 @@ class Kernel(Function):
     def nest(self, dims: Sequence[Size]) -> Iterator[list[Value]]:
         """A loop for each dimension."""
         with ExitStack() as loops:
-            yield [loops.enter_context(self.loop(dim)) for dim in dims]
+            yield [self.index(0) if dim == 1 else loops.enter_context(self.loop(dim)) for dim in dims]
 
     @contextmanager
     def masked(self, mask: Value | None) -> Iterator[None]:
@@ -131,8 +142,8 @@ class Kernel(Function):
         dims, order = like.dims, like.shape.order
         long = [axis for axis in order if typical(dims[axis]) >= self.isa.lanes(like.dtype)]
         if not dims or 0 in dims:
-            self.tasks = minimum(product(dims), 1)
-            yield [0] * len(dims)
+            with self.parallel([product(dims)], 1):
+                yield [0] * len(dims)
             return
         inner = long[-1] if long else max(reversed(order), key=lambda axis: typical(dims[axis]))
         outer, length = [axis for axis in order if axis != inner], dims[inner]

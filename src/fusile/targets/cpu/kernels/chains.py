@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from fusile.ir.dims import Size, product, typical
 from fusile.ir.dtypes import DType, working_type
 from fusile.ir.module import Instruction, Module, ancestors
-from fusile.ir.shape import Shape
+from fusile.ir.shape import Shape, broadcast_dims
 from fusile.ops.pointwise import Erf, Exp, Log, Pow, Sigmoid, Tanh
 from fusile.ops.reduce import Reduce, neutral_element
 from fusile.targets.cpu.codegen.kernel import Kernel
@@ -51,6 +51,7 @@ class _Rows:
         self.k, self.body = k, body
         full, row = reductions[0].inputs[0].dims, reductions[0].dims
         self.reduced = [axis for axis in range(len(full)) if row[axis] == 1 != full[axis]]
+        full = broadcast_dims(result.dims, *(operand.dims for operand in operands))  # it may be a part of the body's
         tensors = [tensor.broadcast_to(full) for tensor in (result, *operands)]
         leader = max(tensors[1:] or tensors, key=lambda tensor: sum(stride != 0 for stride in tensor.shape.strides))
         order = [axis for axis in leader.shape.order if full[axis] != 1]

@@ -1,7 +1,7 @@
 """Which function writes the kernel for which operator."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from fusile.ir.op import Op
 
@@ -25,6 +25,9 @@ def kernel(*kinds: type[Op]) -> Callable[[W], W]:
     return register
 
 
-def writer_for(op: Op) -> Writer | None:
-    kinds: tuple[Any, ...] = type(op).__mro__
-    return next((_WRITERS[kind] for kind in kinds if kind in _WRITERS), None)
+def has_writer(op: Op) -> bool:
+    return any(kind in _WRITERS for kind in type(op).__mro__)
+
+
+def writer_for(op: Op) -> Writer:
+    return next(_WRITERS[kind] for kind in type(op).__mro__ if kind in _WRITERS)

@@ -7,12 +7,18 @@ first-level cache. That costs a few percent at most, and keeps each layer's kern
 from dataclasses import dataclass
 from functools import cache
 
+from fusile.ir.dims import Size
 from fusile.ir.dtypes import UINT8, DType
 from fusile.targets.cpu.codegen.function import Code, Function
 from fusile.targets.cpu.codegen.isa import Isa
+from fusile.targets.cpu.codegen.kernel import CACHE_LINE, Kernel
+from fusile.targets.cpu.codegen.memory import Pointer
+from fusile.targets.cpu.codegen.tensor import Tensor
+from fusile.targets.cpu.codegen.value import Operand, Value
 
 _ROWS = 6  # each takes a general register for its address
 UNROLL = 4
+PREFETCHES = 2  # for each UNROLL steps
 _BUSY_SUMS = 8  # independent sums that two FMA units with a latency of four need
 
 
@@ -37,8 +43,8 @@ def tile_for(isa: Isa, dtype: DType) -> Tile:
 def tile_routine(isa: Isa, dtype: DType, stored: DType) -> Code:
     """sums[r, c] (+)= sum over t and p of a[offsets[r] + t * tap_step + p] * panel[t * depth + p, c]
 
-    The panel's elements are `stored` in memory. Meanwhile, memory from `ahead` on is prefetched, `pace` bytes for
-    every few steps of the depth.
+    The panel's elements are `stored` in memory. Meanwhile, memory from `ahead` on is prefetched, in steps of
+    `pace` bytes.
     """
     tile, k = tile_for(isa, dtype), Function(isa)
     rows, a, offsets = k.integer_parameter(), k.pointer_parameter(dtype), k.pointer_parameter()
@@ -58,8 +64,9 @@ def tile_routine(isa: Isa, dtype: DType, stored: DType) -> Code:
             whole = depth - depth % UNROLL
             for start, stop, steps in ((0, whole, UNROLL), (whole, depth, 1)):
                 with k.loop(stop, start=start, step=steps) as p:
-                    (ahead + fetched.value).prefetch()
-                    fetched.value += pace
+                    for _ in range(min(steps, PREFETCHES)):
+                        (ahead + fetched.value).prefetch()
+                        fetched.value += pace
                     for step in range(steps):
                         line = right + p * tile.columns + step * tile.columns
                         b = {column: (line + column).load(tile.lanes) for _, column in cells[: tile.vectors]}
@@ -81,3 +88,31 @@ def tile_routine(isa: Isa, dtype: DType, stored: DType) -> Code:
         with k.when(rows.equals(height)):
             write(height)
     return k.code()
+
+
+def multiply_rows(
+    k: Kernel,
+    a: Pointer,
+    offsets: Tensor,
+    rows: Value,
+    panel: Pointer,
+    sums: Tensor,
+    depth: Operand,
+    *,
+    taps: tuple[Size, Size] = (1, 0),
+    adding: Operand = 0,
+    ahead: Pointer | None = None,
+) -> None:
+    """Runs the tile down `rows` rows of one panel. Between them, the calls prefetch as much again from `ahead`."""
+    tile = tile_for(k.isa, a.dtype)
+    tiles = (rows + (tile.rows - 1)) // tile.rows
+    per_prefetch = UNROLL * tile.columns * panel.dtype.itemsize // PREFETCHES
+    pace = k.index(0) if ahead is None else ((tiles + (per_prefetch - 1)) // tiles).at_most(CACHE_LINE)
+    share = pace * (k.index(depth) * taps[0] // UNROLL * PREFETCHES)
+    with k.loop(tiles) as at:
+        row = at * tile.rows
+        k.invoke(
+            tile_routine(k.isa, a.dtype, panel.dtype),
+            *((rows - row).at_most(tile.rows), a, offsets.at(row).pointer, *taps, depth),
+            *(panel, sums.at(row).pointer, adding, (ahead or panel).cast(UINT8) + at * share, pace),
+        )

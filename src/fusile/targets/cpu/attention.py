@@ -1,0 +1,101 @@
+"""Attention as one kernel that never stores the score matrix.
+
+Whatever its spelling, attention is by now a product, a chain that reduces along rows, and another product.
+"""
+
+from dataclasses import dataclass
+
+from fusile.ir.builtins import Literal
+from fusile.ir.dims import Size
+from fusile.ir.dtypes import Array
+from fusile.ir.evaluate import evaluate
+from fusile.ir.module import Instruction, Module
+from fusile.ir.op import Op
+from fusile.ir.shape import Order, Shape
+from fusile.ops.fused import Fused
+from fusile.ops.reduce import Reduce
+from fusile.passes.rewriting import rewrite, rule
+from fusile.targets.cpu.packed_ops import BlockedMatMul
+
+
+@dataclass(frozen=True)
+class Attention(Op, name="strip_attention"):
+    """A body of three stages, which runs on one strip of rows at a time."""
+
+    body: Module
+    order: Order
+
+    @property
+    def stages(self) -> list[Instruction]:
+        return [at for at in self.body if at.inputs and at.readers]
+
+    def infer(self, *inputs: Shape) -> Shape:
+        return Shape.in_order(self.body.results[0].dtype, self.body.results[0].dims, self.order)
+
+    def evaluate(self, *inputs: Array) -> Array:
+        result: Array = evaluate(self.body, inputs)[0]
+        return result
+
+    def flops(self, result: Shape, *inputs: Shape) -> Size:
+        return sum(at.op.flops(at.shape, *at.input_shapes) for at in self.stages)
+
+    def accepts(self, *inputs: Shape) -> bool:
+        shapes = dict(zip(self.body.parameters.values(), inputs, strict=True))
+        return all(at.op.accepts(*(shapes.get(x, x.shape) for x in at.inputs)) for at in self.stages)
+
+
+@dataclass(frozen=True)
+class Product:
+    """A stage that is a matrix product, with or without an epilogue."""
+
+    op: BlockedMatMul
+    left: Instruction
+    right: Instruction
+
+
+def product_in(at: Instruction) -> Product | None:
+    """Only if each of its two matrices has no other role in the stage."""
+    inner, operands = at, at.inputs
+    if isinstance(at.op, Fused) and at.op.anchor:
+        inner, outer = at.op.anchor, dict(zip(at.op.body.parameters.values(), at.inputs, strict=True))
+        operands = tuple(outer[x] for x in inner.inputs if len(x.readers) == 1)
+    if not isinstance(inner.op, BlockedMatMul) or len(set(operands)) != 2:
+        return None
+    return Product(inner.op, *operands)
+
+
+def _reduces_rows(at: Instruction) -> bool:
+    if not isinstance(at.op, Fused) or at.op.anchor:
+        return False
+    return {inner.op.axes for inner in at.op.body if isinstance(inner.op, Reduce)} == {(at.shape.rank - 1,)}
+
+
+@rule(BlockedMatMul, Fused)
+def _attend(last: Instruction) -> Instruction | None:
+    if not (mixing := product_in(last)) or not _reduces_rows(middle := mixing.left) or len(middle.readers) != 1:
+        return None
+    for first in middle.inputs:
+        scoring = product_in(first)
+        if not scoring or len(first.readers) != 1 or scoring.op.repeat != mixing.op.repeat:
+            continue
+        alike = (first.dims, first.dtype) == (middle.dims, middle.dtype) and first.dims[:-1] == last.dims[:-1]
+        # Weights would have to be read again for each strip.
+        if alike and not any(isinstance(each.right.op, Literal) for each in (scoring, mixing)):
+            return _joined([first, middle, last])
+    return None
+
+
+def _joined(stages: list[Instruction]) -> Instruction:
+    body = Module()
+    operands = list(dict.fromkeys(x for at in stages for x in at.inputs if x not in stages))
+    inner = {x: body.add_parameter(f"p{index}", x.shape.as_standard()) for index, x in enumerate(operands)}
+    for at in stages:
+        inner[at] = body.insert(at.op(*(inner[x] for x in at.inputs)))
+    body.seal()
+    joined = Attention(body, stages[-1].shape.order)(*operands)
+    joined.origins = tuple(dict.fromkeys(origin for at in stages for origin in at.origins))
+    return joined
+
+
+def fuse_attention(module: Module) -> None:
+    rewrite(module, [_attend])

@@ -1,0 +1,96 @@
+"""The Winograd kernel. A task transforms a block of tiles, multiplies, and transforms back, all in its own cache."""
+
+from collections.abc import Sequence
+
+from fusile.ir.dims import Size, ceil_divide, maximum, minimum, product, static
+from fusile.ir.dtypes import INT64
+from fusile.ir.shape import Shape
+from fusile.targets.cpu.codegen.kernel import CACHE_LINE, TASK_ELEMENTS, Kernel
+from fusile.targets.cpu.codegen.tensor import Lanes, Tensor
+from fusile.targets.cpu.codegen.value import Value
+from fusile.targets.cpu.kernels.blocked import Split
+from fusile.targets.cpu.kernels.epilogue import Epilogue
+from fusile.targets.cpu.kernels.registry import kernel
+from fusile.targets.cpu.kernels.tile import multiply_rows
+from fusile.targets.cpu.winograd import WinogradConvolution, transform_input, transform_output
+
+
+@kernel(WinogradConvolution)
+def winograd(k: Kernel, op: WinogradConvolution, result: Epilogue, x: Tensor, weights: Tensor) -> None:
+    _Winograd(k, op, result, x, weights).write()
+
+
+class _Winograd:
+    def __init__(self, k: Kernel, op: WinogradConvolution, result: Epilogue, x: Tensor, weights: Tensor) -> None:
+        self.k, self.op, self.result, self.x, self.weights = k, op, result, x, weights
+        batch, _, self.height, self.width = result.result.dims
+        self.span, self.lanes = op.size + 2, k.isa.lanes(x.dtype)
+        self.grid = [batch, ceil_divide(self.height, op.size), ceil_divide(self.width, op.size)]
+        self.blocks = Split.at_most(product(self.grid), op.block_tiles)
+        groups, _, self.panels, self.channels, self.columns = weights.dims
+        self.shares = Split(groups, minimum(groups, ceil_divide(op.least_tasks, maximum(self.blocks.blocks, 1))))
+        self.inputs = self._by_place(self.blocks.longest, self.channels)
+        self.sums = self._by_place(self.panels, self.blocks.longest, self.columns)
+
+    def _by_place(self, *dims: Size) -> Tensor:
+        """Scratch for each place in a tile. The places lie an odd number of lines apart, to spread over the cache."""
+        line = CACHE_LINE // self.x.dtype.itemsize
+        stride = (ceil_divide(product(dims), 2 * line) * 2 + 1) * line
+        memory = self.k.scratch(self.x.dtype, self.span**2, stride)
+        return memory.viewed(Shape(memory.dtype, (self.span**2, *dims), (stride, *Shape(memory.dtype, dims).strides)))
+
+    def write(self) -> None:
+        k = self.k
+        offsets, step = k.scratch(INT64, self.blocks.longest), self.x.shape.strides[1]
+        zeros = k.scratch(self.x.dtype, self.channels * step).viewed(Shape(self.x.dtype, [self.channels], [step]))
+        with k.parallel([self.blocks.blocks, self.shares.blocks], TASK_ELEMENTS) as (block, share):
+            first, last = self.blocks.bounds(block)
+            for channels in k.vector_loop(self.channels, self.lanes):
+                zeros[(channels,)] = k.constant(0, zeros.dtype)
+            with k.loop(last - first) as tile:
+                offsets[(tile,)] = tile * self.channels
+                self._transform_in(tile, k.unravel(first + tile, self.grid), zeros)
+            start, stop = self.shares.bounds(share)
+            with k.loop(stop, start=start) as group:
+                with k.nest([self.span**2, self.panels]) as (place, panel):
+                    right, ahead = (self.weights.at(group, place, panel + step).pointer for step in (0, 1))
+                    left, sums = self.inputs.at(place).pointer, self.sums.at(place, panel)
+                    multiply_rows(k, left, offsets, last - first, right, sums, self.channels, ahead=ahead)
+                with k.loop(last - first) as tile:
+                    self._transform_out(tile, k.unravel(first + tile, self.grid), group)
+
+    def _transform_in(self, tile: Value, index: Sequence[Value], zeros: Tensor) -> None:
+        k, span, (image, *corner) = self.k, self.span, index
+        pixels = k.scratch(INT64, span, span)  # their addresses, or that of zeros for the padding
+        with k.nest([span, span]) as place:
+            y, x = (at * self.op.size + step - pad for at, step, pad in zip(corner, place, self.op.pads, strict=False))
+            pixels.at(*place).pointer.store_pointer(zeros.pointer)
+            with k.when((y >= 0) & (y < self.x.dims[2]) & (x >= 0) & (x < self.x.dims[3])):
+                pixels.at(*place).pointer.store_pointer(self.x.at(image, 0, y, x).pointer)
+        for channels in k.vector_loop(self.channels, self.lanes):
+            columns = []
+            for j in range(span):
+                addresses = (pixels.at(i, j).pointer.load_pointer(zeros.dtype) for i in range(span))
+                columns.append(transform_input([Tensor(k, address, zeros.shape)[(channels,)] for address in addresses]))
+            for i, row in enumerate(zip(*columns, strict=True)):
+                for j, value in enumerate(transform_input(row)):
+                    self.inputs[i * span + j, tile, channels] = value
+
+    def _transform_out(self, tile: Value, index: Sequence[Value], group: Value) -> None:
+        k, size, span, (image, *corner) = self.k, self.op.size, self.span, index
+        top, left = (at * size for at in corner)
+        halfway, whole = k.scratch(self.x.dtype, size, span, self.lanes), Lanes(k.index(0), self.lanes)
+        start, count = group * (self.panels * self.columns), static(self.panels * self.columns)
+        for filters in k.vector_loop(self.op.filters, self.lanes, start, (start + count).at_most(self.op.filters)):
+            panel, column = k.unravel(filters.start - start, [self.panels, self.columns])
+            with k.masked(None):
+                for j in range(span):
+                    sums = [self.sums[i * span + j, panel, tile, Lanes(column, self.lanes)] for i in range(span)]
+                    for i, value in enumerate(transform_output(sums)):
+                        halfway[i, j, whole] = value
+            with k.loop((k.index(self.height) - top).at_most(size)) as line:
+                with k.masked(None):
+                    row = transform_output([halfway[line, j, whole] for j in range(span)])
+                for j, value in enumerate(row):
+                    with k.when(left + j < self.width):
+                        self.result[image, filters, top + line, left + j] = value

@@ -1,0 +1,131 @@
+"""Choosing each product's algorithm and blocks, from its sizes and the processor's caches."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from math import ceil
+
+from fusile.ir.builtins import Literal
+from fusile.ir.dims import Expr, product, typical
+from fusile.ir.dtypes import FLOAT32
+from fusile.ir.module import Instruction
+from fusile.ops.window import Convolution
+from fusile.targets.cpu import winograd
+from fusile.targets.cpu.codegen.isa import Isa
+from fusile.targets.cpu.kernels.tile import tile_for
+
+# The cost model's unit is the time of one multiply-add in the register tile.
+_FETCH = 16  # of a weight from memory
+_TRANSFORM = 24  # of one element of a Winograd tile
+_TASKS_PER_THREAD = 4  # so that a slow thread's work can be taken over
+
+_PIECE_SHARE = 0.75  # of the first-level cache, for a piece of a panel
+_SUMS_SHARE = 0.5  # of it, for a block's sums if the weights are small
+_ROWS_SHARE = 0.5  # of the second-level cache, for a block's rows
+_SMALL_WEIGHTS_SHARE = 0.125
+_BLOCK_PANELS = 4
+_LEAST_TILES = 2
+_WINOGRAD_SHARE = 0.5  # of the second-level cache, for the transformed tiles and their sums
+_WINOGRAD_FILTERS = 32
+_WINOGRAD_LEAST_TILES = 3
+_WINOGRAD_TASKS = 1
+
+
+@dataclass(frozen=True)
+class Plan:
+    rows: int  # in a task's block; for Winograd, tiles
+    panels: int
+    depth: int = 0  # of a piece
+    winograd: int = 0  # the size of its tiles, if that algorithm is used
+    tasks: int = 0  # the fewest that Winograd makes
+
+
+Planner = Callable[[Instruction, list[Plan]], Plan]
+
+
+def likeliest(at: Instruction, plans: list[Plan]) -> Plan:
+    return plans[0]
+
+
+@dataclass(frozen=True)
+class _Sizes:
+    """Of a product, with an open batch taken as one: that is where a poor plan costs most."""
+
+    batch: int
+    rows: int
+    columns: int
+    depth: int
+
+    @staticmethod
+    def of(at: Instruction) -> "_Sizes":
+        dims = [
+            1 if axis == 0 and isinstance(dim, Expr) and at.shape.rank > 2 else typical(dim)
+            for axis, dim in enumerate(at.dims)
+        ]
+        right = at.inputs[1].dims
+        if isinstance(at.op, Convolution):
+            pixels = typical(product(dims[2:]))
+            return _Sizes(at.op.groups, dims[0] * pixels, dims[1] // at.op.groups, typical(product(right[1:])))
+        stacked = typical(product(dims[:-2]))
+        shared = product(right[:-2]) == 1
+        return _Sizes(1 if shared else stacked, dims[-2] * (stacked if shared else 1), dims[-1], typical(right[-2]))
+
+
+def plans_for(at: Instruction, isa: Isa, threads: int) -> list[Plan]:
+    """For a matmul or a convolution that is not depthwise. The first is the best guess; tuning tries the others."""
+    sizes = _Sizes.of(at)
+    direct = _blocks(at, sizes, isa, threads)
+    ranked = [(sizes.depth * sizes.columns * max(sizes.rows, _FETCH), direct)]
+    if _suits_winograd(at):
+        ranked += [_winograd(at, sizes, size, isa, threads) for size in winograd.SIZES]
+    best, *others = (plan for _, plan in sorted(ranked, key=lambda pair: pair[0]))
+    half = max(best.rows // 12, 1) * 6
+    nearby = [
+        replace(best, rows=half),
+        replace(best, rows=2 * best.rows),
+        replace(best, depth=2 * best.depth, tasks=2 * best.tasks),
+    ]
+    nearby += [replace(best, panels=max(best.panels // 2, 1)), replace(best, panels=2 * best.panels)]
+    return list(dict.fromkeys([best, *others, *nearby]))
+
+
+def _blocks(at: Instruction, sizes: _Sizes, isa: Isa, threads: int) -> Plan:
+    tile, item = tile_for(isa, at.dtype), at.dtype.itemsize
+    line, panels = tile.columns * item, ceil(sizes.columns / tile.columns)
+    depth = max(int(isa.first_cache * _PIECE_SHARE) // line // 8 * 8, 8)
+    rows = max(int(isa.second_cache * _ROWS_SHARE) // (depth * item) // tile.rows, 1) * tile.rows
+    width = _BLOCK_PANELS
+    if sizes.depth * sizes.columns * item <= isa.second_cache * _SMALL_WEIGHTS_SHARE:
+        # All weights stay in cache, so a block can be a few whole rows, whose sums never leave the first level.
+        width = max(panels, 1) if not isinstance(at.dims[1 if isinstance(at.op, Convolution) else -1], Expr) else 8
+        rows = max(int(isa.first_cache * _SUMS_SHARE) // (width * line) // tile.rows, _LEAST_TILES) * tile.rows
+    wanted = _TASKS_PER_THREAD * threads if threads > 1 else 1
+    while sizes.batch * ceil(sizes.rows / rows) * ceil(panels / width) < wanted and (width > 1 or rows > 4 * tile.rows):
+        if width > 1 and (sizes.rows <= sizes.columns or rows <= 4 * tile.rows):
+            width = ceil(width / 2)
+        else:
+            rows = ceil(rows / tile.rows / 2) * tile.rows
+    return Plan(rows, width, depth)
+
+
+def _suits_winograd(at: Instruction) -> bool:
+    match at:
+        case Instruction(Convolution(strides=(1, 1), dilations=(1, 1), groups=1), [_, Instruction(Literal(weights))]):
+            return weights.shape[2:] == winograd.WINDOW and at.dtype == FLOAT32 and weights.size > 0
+    return False
+
+
+def _winograd(at: Instruction, sizes: _Sizes, size: int, isa: Isa, threads: int) -> tuple[int, Plan]:
+    tile, places, channels = tile_for(isa, at.dtype), (size + 2) ** 2, sizes.depth // 9
+    height, width = map(typical, at.dims[2:])
+    tiles = sizes.rows // max(height * width, 1) * ceil(height / size) * ceil(width / size)
+    cost = places * (channels * sizes.columns * max(tiles, _FETCH) + tiles * (channels + sizes.columns) * _TRANSFORM)
+    panels = min(max(_WINOGRAD_FILTERS // tile.columns, 1), ceil(sizes.columns / tile.columns))
+    fitting = int(isa.second_cache * _WINOGRAD_SHARE) // (
+        places * (channels + panels * tile.columns) * at.dtype.itemsize
+    )
+    return cost, Plan(
+        max(fitting // tile.rows, _WINOGRAD_LEAST_TILES) * tile.rows,
+        panels,
+        winograd=size,
+        tasks=threads * _WINOGRAD_TASKS,
+    )

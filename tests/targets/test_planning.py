@@ -1,0 +1,118 @@
+import re
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import fusile
+from fusile.ir.dtypes import FLOAT32
+from fusile.ops.memory import Lowered, unwrapped
+from fusile.targets import Options, cpu
+from fusile.targets.cpu.codegen.isa import Isa
+from fusile.targets.cpu.codegen.jit import assembly, object_code, with_callees
+from fusile.targets.cpu.compiler import write_kernel
+from fusile.targets.cpu.kernels.registry import _WRITERS
+from fusile.targets.cpu.kernels.tile import tile_for, tile_routine
+from fusile.targets.cpu.planning import plans_for
+from fusile.targets.cpu.tuning import Tuner
+from tests.networks import NETWORKS
+from tests.oracle import assert_same, parse_model, run_onnxruntime
+from tests.programs import WIDTHS, program
+
+OTHER_PROCESSORS = {
+    "AVX-512": Isa("x86_64-unknown-linux-gnu", "skylake-avx512", "", 64, 32, 32 << 10, 1 << 20),
+    "NEON": Isa("aarch64-unknown-linux-gnu", "neoverse-n1", "", 16, 32, 64 << 10, 1 << 20),
+}
+
+
+def convolution(channels, size, window=3):
+    main = program(f"main(x: f32[n, {channels}, {size}, {size}]):\n pass").main
+    weights = main.add_literal(np.ones((channels, channels, window, window), np.float32))
+    return main.add_instruction(fusile.make_op("convolution", pads=[1] * 4), main.parameters["x"], weights)
+
+
+@pytest.mark.parametrize(("channels", "size", "winograd"), [(64, 56, 4), (512, 7, 2), (3, 100, 0), (512, 2, 0)])
+def test_the_cost_model_weighs_arithmetic_transforms_and_weights(channels, size, winograd):
+    assert plans_for(convolution(channels, size), WIDTHS["8 lanes"], 2)[0].winograd == winograd
+
+
+def test_tiles_follow_the_registers_and_blocks_the_caches():
+    assert [(tile_for(isa, FLOAT32).rows, tile_for(isa, FLOAT32).columns) for isa in WIDTHS.values()] == [
+        (6, 16),
+        (6, 16),
+        (6, 64),
+    ]
+    small = replace(WIDTHS["8 lanes"], first_cache=32 << 10, second_cache=256 << 10)
+    caches = small, replace(small, first_cache=64 << 10), replace(small, second_cache=1 << 20)
+    base, deeper, taller = (plans_for(convolution(512, 40, window=1), isa, 1)[0] for isa in caches)
+    assert deeper.depth == 2 * base.depth and taller.rows > 3 * base.rows
+
+
+def test_tuning_times_each_product_once_and_remembers(monkeypatch, tmp_path):
+    monkeypatch.setenv("FUSILE_CACHE_DIR", str(tmp_path))
+    weights = {"w": np.ones((24, 24, 3, 3), np.float32)}
+    model = parse_model(
+        "g (float[n, 24, 9, 9] x) => (float[] y) { c = Conv(x, w)\n y = MatMul(c, c) }", weights=weights
+    )
+    feeds = {"x": np.random.default_rng(0).standard_normal((2, 24, 9, 9), np.float32)}
+    timed, measure = [], Tuner._time
+    monkeypatch.setattr(Tuner, "_time", lambda *arguments: timed.append(measure(*arguments)) or timed[-1])
+    for damaged in (False, False, True):
+        for note in tmp_path.glob("tuning/*") if damaged else ():
+            note.write_text("nonsense")
+        assert_same(fusile.compile(model, tune=True).run(feeds), run_onnxruntime(model, feeds))
+        assert len(timed) == (4 if damaged else 2) and min(map(len, timed)) > 2
+
+
+def test_tuning_takes_the_fastest_plan(monkeypatch, tmp_path):
+    monkeypatch.setenv("FUSILE_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(Tuner, "_time", lambda self, trial, plans: [1 + plan.winograd for plan in plans])
+    for tune in (False, True):
+        main = convolution(64, 28).module
+        fusile.passes.run_passes(main, cpu.Target(Options(tune=tune)).passes())
+        assert ("winograd" in str(main)) != tune
+
+
+@pytest.mark.parametrize(("name", "fma"), [("AVX-512", r"vfmadd\w+ps.*zmm"), ("NEON", r"fmla\s+v\d+\.4s")])
+def test_the_tile_keeps_its_sums_in_the_registers_of_other_processors(name, fma):
+    isa = OTHER_PROCESSORS[name]
+    tile = tile_for(isa, FLOAT32)
+    blocks = re.split(r"^\.LBB\w+:", assembly(tile_routine(isa, FLOAT32, FLOAT32), isa), flags=re.MULTILINE)
+    hottest = max(blocks, key=lambda block: len(re.findall(fma, block)))
+    assert len(re.findall(fma, hottest)) == 4 * tile.rows * tile.vectors
+
+
+OTHER_FAMILIES = """g (float[n, 40] x, int64[n, 2] at, float[300, 40] many) => (float[] a, float[] b, float[] c, float[] d, float[] e)
+    <int64 one = {1}, int64[1] three = {3}, int64 zero = {0}> {
+    a = CumSum(x, one)
+    b, ranks = TopK(x, three)
+    picked = GatherElements<axis = 1>(x, at)
+    c = ScatterElements<axis = 1>(x, at, picked)
+    turned = Transpose(x)
+    d = MatMul(many, turned)
+    count = Size(x)
+    e = Range(zero, count, one)
+}"""
+
+
+@pytest.mark.parametrize("name", OTHER_PROCESSORS)
+def test_every_kernel_family_compiles_for_other_processors(name):
+    isa, codes = OTHER_PROCESSORS[name], {}
+    modules = [
+        fusile.parse_onnx(model).main
+        for model in (*(make().model for make in NETWORKS.values()), parse_model(OTHER_FAMILIES))
+    ]
+    modules += [
+        convolution(64, 28).module,
+        program("main(c: f32[m], x: f32[n]):\n return append(neg(c), x, axis=0, start=1)").main,
+    ]
+    for module in modules:
+        fusile.passes.run_passes(module, cpu.Target(Options(), isa).passes())
+        for at in module:
+            if at.op.writes_into is not None:
+                op, operands = unwrapped(at.op), at.input_shapes[: -1 if isinstance(at.op, Lowered) else None]
+                anchor = getattr(op, "anchor", None)
+                family = type(anchor.op if anchor else op)
+                codes.setdefault(family, write_kernel(op, at.shape, tuple(operands), isa).code)
+    assert all(any(issubclass(family, kind) for family in codes) for kind in _WRITERS), codes.keys()
+    assert all(object_code(code, isa).startswith(b"\x7fELF") for code in with_callees(codes.values()))
