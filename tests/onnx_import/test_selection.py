@@ -212,7 +212,22 @@ def test_non_max_suppression(target, rng, centered):
     calls = [{"boxes": rng.random((b, n, 4), "f4"), "scores": rng.random((b, c, n), "f4")} for b, c, n in sizes]
     limits = {"limit": ints(2**63 - 1 if centered else 5), "iou": np.float32([0.3]), "score": np.float32([0.2])}
     model = node_model("NonMaxSuppression", calls[0], limits, center_point_box=centered)
-    assert assert_agrees(model, target, *calls).variants == 1
+    assert_compiled_once(model, target, *calls)
+
+
+def test_suppression_with_tied_scores_and_limits_from_the_call(target, rng):
+    fixed = {"boxes": rng.random((2, 60, 4), "f4"), "scores": rng.random((2, 3, 60), "f4").round(1)}
+    cases = [(7, 0.4, 0.1), (0, 0.4, 0.1), (99, 0, 0.5), (99, 1, -1), (7, 0.4, 2)]
+    calls = [
+        {**fixed, "limit": ints(limit), "iou": np.float32([iou]), "score": np.float32([score])}
+        for limit, iou, score in cases
+    ]
+    assert_compiled_once(node_model("NonMaxSuppression", calls[0]), target, *calls)
+
+
+def test_suppression_without_a_limit_chooses_nothing(target, rng):
+    feeds = {"boxes": rng.random((1, 5, 4), "f4"), "scores": rng.random((1, 2, 5), "f4")}
+    assert run("NonMaxSuppression", target, feeds)[0].shape == (0, 3)
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from fusile.errors import FusileError
-from fusile.ir.dims import Dim, Size
+from fusile.ir.dims import Dim, Size, static
 from fusile.ir.dtypes import BOOL, INT64, Array, is_float, working_type
 from fusile.ir.guards import Guard
 from fusile.ir.op import Op
@@ -74,42 +74,38 @@ class UniqueRows(Op, name="unique_rows"):
 
 @dataclass(frozen=True)
 class SuppressBoxes(Op, name="suppress_boxes"):
-    """`suppress_boxes(corners, scores, eligible, limit, threshold)`: rows of batch, class and box.
+    """`suppress_boxes(corners, scores, eligible, threshold)`: the boxes chosen in each batch and class, then -1s.
 
-    `corners` is [batch, box, 2, 2], the lower corner first; `scores` and `eligible` are [batch, class, box]. In each
-    class, up to `limit` boxes are chosen by score, but none whose intersection over union with one that was chosen
-    before exceeds `threshold`.
+    `corners` is [batch, box, 2, 2], the lower corner first; `scores` and `eligible` are [batch, class, box]. Up to
+    `limit` boxes are chosen by score, but none whose intersection over union with one that was chosen before exceeds
+    `threshold`.
     """
 
-    count: Dim
+    limit: Size
 
-    def infer(self, corners: Shape, scores: Shape, eligible: Shape, limit: Shape, threshold: Shape) -> Shape:
-        if (corners.dims[2:], scores.rank, limit.rank, threshold.rank) != ((2, 2), 3, 0, 0):
-            raise FusileError(f"it cannot take the boxes {corners}, the scores {scores}, {limit} and {threshold}")
+    def infer(self, corners: Shape, scores: Shape, eligible: Shape, threshold: Shape) -> Shape:
+        if (corners.dims[2:], scores.rank, threshold.rank, threshold.dtype) != ((2, 2), 3, 0, corners.dtype):
+            raise FusileError(f"it cannot take the boxes {corners}, the scores {scores} and the threshold {threshold}")
         if not is_float(corners.dtype) or (eligible.dtype, eligible.dims) != (BOOL, scores.dims):
             raise FusileError(f"it takes floats and a boolean for each score, not {corners} and {eligible}")
-        return Shape(INT64, [self.count, 3])
+        return Shape(INT64, [*scores.dims[:2], self.limit])
 
     def requires(self, corners: Shape, scores: Shape, *others: Shape) -> Iterator[Guard]:
         yield Guard(corners.dims[0], "==", scores.dims[0], "there are {} batches of boxes, but {} of scores")
         yield Guard(corners.dims[1], "==", scores.dims[2], "there are {} boxes, but {} scores")
 
-    def evaluate(self, corners: Array, scores: Array, eligible: Array, limit: Array, threshold: Array) -> Array:
-        chosen = []
+    def evaluate(self, corners: Array, scores: Array, eligible: Array, threshold: Array) -> Array:
+        chosen = np.full((*scores.shape[:2], static(self.limit)), -1, INT64)
         for batch, label in np.argwhere(eligible.any(axis=2)):
             waiting = np.flatnonzero(eligible[batch, label])
             waiting = waiting[np.argsort(-scores[batch, label, waiting], kind="stable")]
-            for _ in range(limit):
+            for slot in range(chosen.shape[2]):
                 if not waiting.size:
                     break
                 best, waiting = waiting[0], waiting[1:]
-                chosen.append((batch, label, best))
+                chosen[batch, label, slot] = best
                 waiting = waiting[~(_overlaps(corners[batch, best], corners[batch, waiting]) > threshold)]
-        return np.array(chosen, INT64).reshape(-1, 3)
-
-    @property
-    def binds(self) -> tuple[Dim, ...]:
-        return (self.count,)
+        return chosen
 
 
 def _overlaps(box: Array, others: Array) -> Array:

@@ -7,7 +7,7 @@ from fusile.frontend.registry import Sizes, imports
 from fusile.frontend.site import Site
 from fusile.frontend.value import Value, apply, concat, constant, iota, where
 from fusile.ir.builtins import Literal
-from fusile.ir.dims import product
+from fusile.ir.dims import maximum, minimum, product
 from fusile.ir.dtypes import BOOL, INT64
 from fusile.ir.module import Instruction
 from fusile.ops.cumulative import CumulativeSum
@@ -81,7 +81,7 @@ def non_max_suppression(
     site: Site,
     boxes: Value,
     scores: Value,
-    limit: Value | None = None,
+    limit: Sizes = (),
     iou_threshold: Value | None = None,
     score_threshold: Value | None = None,
     *,
@@ -93,5 +93,11 @@ def non_max_suppression(
     a, b = pairs.slice(2, 0, 1), pairs.slice(2, 1, 2)
     corners = concat([a - b / 2, a + b / 2] if center_point_box else [a.at_most(b), a.at_least(b)], 2)
     eligible = scores > score_threshold.reshape() if score_threshold else constant(True).broadcast(*scores.dims)
-    limit, iou_threshold = limit or constant(0, INT64), iou_threshold or boxes.like(0)
-    return apply(SuppressBoxes(site.fresh_size()), corners, scores, eligible, limit.reshape(), iou_threshold.reshape())
+    threshold = (iou_threshold or boxes.like(0)).reshape().astype(boxes.dtype)
+    slots = minimum(maximum(limit[0], 0), boxes.dims[1]) if limit else 0
+    chosen = apply(SuppressBoxes(slots), corners, scores, eligible, threshold)
+    filled = _true_places(site, chosen >= 0).unsqueeze(1)
+    rows, classes = filled / slots, filled.like(scores.dims[1])
+    return concat(
+        [rows / classes, apply(Remainder(), rows, classes), chosen.reshape(chosen.shape.elements).gather(filled)], 1
+    )
