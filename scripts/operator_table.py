@@ -50,6 +50,10 @@ SAMPLES = {
     "SimplifiedLayerNormalization": "float[2,8] float[8]",
     "com.microsoft.Attention<num_heads = 2>": "float[1,3,8] float[8,24] float[24]",
     "com.microsoft.BiasGelu": "float[2,8] float[8]",
+    "com.microsoft.DynamicQuantizeLSTM<hidden_size = 2>": (
+        "float[3,1,5] int8[1,5,8] int8[1,2,8] float[1,16] int32[1] float[1,1,2] float[1,1,2] float[1,6] "
+        "float[1] int8[1] float[1] int8[1]"
+    ),
     "com.microsoft.EmbedLayerNormalization": (
         "int32[1,3] int32[1,3] float[9,8] float[4,8] float[2,8] float[8] float[8]"
     ),

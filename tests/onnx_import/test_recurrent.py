@@ -114,3 +114,21 @@ def test_bad_attributes(rng, attributes, message):
     layer = Layer(rng, "GRU", full=False)
     with pytest.raises(fusile.FusileError, match=message):
         fusile.parse_onnx(layer.model(layer.feeds(2, 2), **attributes))
+
+
+@pytest.mark.parametrize(("dtype", "per_column"), [(np.uint8, False), (np.int8, True)])
+def test_lstm_with_quantized_weights(target, rng, dtype, per_column):
+    layer = Layer(rng, "LSTM", direction="bidirectional")
+    quantized, zero = dict(layer.weights), 0 if dtype == np.int8 else 100
+    for name in "WR":
+        scale = rng.uniform(0.005, 0.01, (2, 4 * WIDTH) if per_column else 2).astype("f")
+        steps = rng.integers(-60, 60, layer.weights[name].shape)
+        layer.weights[name] = steps.astype("f") * scale.reshape(2, -1, 1)
+        quantized[name] = (steps + zero).astype(dtype).transpose(0, 2, 1)
+        quantized |= {f"{name}_scale": scale, f"{name}_zero": np.full(scale.shape, zero, dtype)}
+    feeds, inputs = layer.feeds(5, 2), [*layer.inputs, "W_scale", "W_zero", "R_scale", "R_zero"]
+    options = {"inputs": inputs, "outputs": 3, "hidden_size": WIDTH, "domain": "com.microsoft", **layer.attributes}
+    model = node_model("DynamicQuantizeLSTM", feeds, quantized, **options)
+    results = fusile.compile(model, target).run(feeds)
+    assert_same(results, run_onnxruntime(layer.model(feeds), feeds))
+    assert_same(results, run_onnxruntime(model, feeds), tolerance=2e-2)

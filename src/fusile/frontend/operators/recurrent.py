@@ -9,10 +9,11 @@ from fusile.frontend.operators.recurrent_cells import Cell, CoupledLstm, Gru, Ls
 from fusile.frontend.operators.scans import closed_scan
 from fusile.frontend.registry import imports
 from fusile.frontend.site import Site
-from fusile.frontend.value import Value, concat, iota, where
+from fusile.frontend.value import Value, apply, concat, iota, where
 from fusile.ir.dims import Size
 from fusile.ir.dtypes import INT64, working_type
 from fusile.ir.guards import Guard
+from fusile.ops.quantize import DequantizeLinear
 
 _BACKWARD = {"forward": (False,), "reverse": (True,), "bidirectional": (False, True)}
 
@@ -205,3 +206,30 @@ def lstm(
     own, recurrent = layer.biases(bias, recurrence)
     peepholes = peepholes and layer.vectors("P", peepholes, 3 * layer.width(recurrence))
     return layer.run(x, weights, recurrence, own + recurrent, lengths, [hidden, cell], peepholes)
+
+
+@imports("DynamicQuantizeLSTM", domain="com.microsoft")
+def lstm_with_quantized_weights(
+    site: Site,
+    x: Value,
+    weights: Value,
+    recurrence: Value,
+    bias: Value | None = None,
+    lengths: Value | None = None,
+    hidden: Value | None = None,
+    cell: Value | None = None,
+    peepholes: Value | None = None,
+    *scales_and_zeros: Value | None,
+    **attributes: Any,
+) -> list[Value | None]:
+    """Only the weights are 8-bit here. ONNX Runtime also rounds the input and each step's state, which loses more."""
+    given = [parameter for parameter in scales_and_zeros if parameter is not None]
+    if len(given) != 4 or any(parameter.rank not in (1, 2) for parameter in given):
+        raise FusileError("W and R each need a scale and a zero point, for each direction or for each of its columns")
+
+    def restored(matrix: Value, *parameters: Value) -> Value:
+        spread = (each.unsqueeze(*range(1, 4 - each.rank)) for each in parameters)
+        return apply(DequantizeLinear(), matrix, *spread).transpose(0, 2, 1)
+
+    matrices = restored(weights, *given[:2]), restored(recurrence, *given[2:])
+    return lstm(site, x, *matrices, bias, lengths, hidden, cell, peepholes, **attributes)
