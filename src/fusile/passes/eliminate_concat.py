@@ -1,8 +1,10 @@
 """Letting producers write straight into a concatenation."""
 
 from dataclasses import replace
+from itertools import pairwise
 
 from fusile.ir.builtins import Allocate
+from fusile.ir.dims import Size
 from fusile.ir.module import Instruction, Module, ancestors
 from fusile.ops.indexing import Concat
 from fusile.ops.memory import Join, Lowered
@@ -23,21 +25,27 @@ def eliminate_concat(module: Module) -> None:
     slots = {}
     for at, concat in reversed(concats):
         *parts, buffer = at.inputs
-        at.op = Lowered(concat, pinned=True)  # its layout must not follow the parts' any more
-        module.set_inputs(at, at.inputs)
+        at.op = Lowered(concat, pinned=True)
+        module.set_inputs(at, [buffer])  # while the parts move, it has no say in their layouts
         starts = concat.starts([part.shape for part in parts])
-        slots[at] = [
-            Slice((concat.axis,), (starts[index],), (starts[index + 1],))(buffer) for index in range(len(parts))
-        ]
+        slots[at] = [_slot(buffer, concat.axis, start, end) for start, end in pairwise(starts)]
         for part, slot in zip(parts, slots[at], strict=True):
             if plan.can_write_into(slot, part):
                 plan.redirect(part, slot)
+        module.set_inputs(at, [*parts, buffer])
     for at, concat in concats:
         *parts, buffer = at.inputs
         for index, slot in enumerate(slots[at]):
             if not slot.module:
                 parts[index] = Lowered(Contiguous(), pinned=True)(parts[index], slot)
         module.substitute(at, Join(concat.axis)(buffer, *parts))
+
+
+def _slot(buffer: Instruction, axis: int, start: Size, end: Size) -> Instruction:
+    """A slice of a slice is taken from the whole, so that views do not nest as deeply as concats do."""
+    if isinstance(op := buffer.op, Slice) and op.axes == (axis,) and not op.steps:
+        [buffer], start, end = buffer.inputs, op.starts[0] + start, op.starts[0] + end
+    return Slice((axis,), (start,), (end,))(buffer)
 
 
 class _Plan:
