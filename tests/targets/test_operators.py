@@ -147,7 +147,7 @@ def test_constant_weights_lose_nothing_however_they_are_stored(compiled, stored,
     np.testing.assert_array_equal(compiled(source).run({"x": np.eye(131, dtype=np.float32)})[0], weights)
 
 
-ATTENTION = """main(q: f32[2, m, 6, d], k: f32[2, 6 // {repeat}, n, d], v: f32[2, 6 // {repeat}, n, 20], mask: f32[2, 1, m, n]):
+ATTENTION = """main(q: f32[2, m, 6, d], k: f32[2, {shared}, n, d], v: f32[2, {shared}, n, 20], mask: f32[2, 1, m, n]):
     keys = transpose(mul(k, literal(f32[()](0.25))), order=[0, 1, 3, 2])
     weights = softmax(add(matmul(transpose(q, order=[0, 2, 1, 3]), keys, repeat={repeat}), mask))
     return tanh(matmul(where(isnan(weights), literal(f32[()](0)), weights), v, repeat={repeat}))"""
@@ -155,13 +155,13 @@ ATTENTION = """main(q: f32[2, m, 6, d], k: f32[2, 6 // {repeat}, n, d], v: f32[2
 
 @pytest.mark.parametrize(("repeat", "rows"), [(1, "m"), (3, "m"), (2, "301")])
 def test_attention_is_one_kernel(compiled, repeat, rows):
-    text = ATTENTION.format(repeat=repeat).replace(" m,", f" {rows},")
+    text = ATTENTION.format(repeat=repeat, shared=6 // repeat).replace(" m,", f" {rows},")
     check(compiled, text, 5, m=[1, 7, 230], n=[1, 17, 33, 400], d=[5, 16])
     source, events = program(text), []
     compiled(source)._trace(random_feeds(source), events.append)
-    assert [event.instruction.op.name for event in events if "matmul" in str(event.instruction.op)] == [
+    assert {event.instruction.op.name for event in events} & {"lowered.fused", "lowered.strip_attention"} == {
         "lowered.strip_attention"
-    ]
+    }
 
 
 @pytest.mark.parametrize("size", [2, 4])

@@ -82,7 +82,8 @@ def test_the_tile_keeps_its_sums_in_the_registers_of_other_processors(name, fma)
     assert len(re.findall(fma, hottest)) == 4 * tile.rows * tile.vectors
 
 
-OTHER_FAMILIES = """g (float[n, 40] x, int64[n, 2] at, float[300, 40] many) => (float[] a, float[] b, float[] c, float[] d, float[] e)
+OTHER_FAMILIES = """g (float[n, 40] x, int64[n, 2] at, float[300, 40] many)
+    => (float[] a, float[] b, float[] c, float[] d, float[] e)
     <int64 one = {1}, int64[1] three = {3}, int64 zero = {0}> {
     a = CumSum(x, one)
     b, ranks = TopK(x, three)
@@ -111,8 +112,7 @@ def test_every_kernel_family_compiles_for_other_processors(name):
         for at in module:
             if at.op.writes_into is not None:
                 op, operands = unwrapped(at.op), at.input_shapes[: -1 if isinstance(at.op, Lowered) else None]
-                anchor = getattr(op, "anchor", None)
-                family = type(anchor.op if anchor else op)
-                codes.setdefault(family, write_kernel(op, at.shape, tuple(operands), isa).code)
-    assert all(any(issubclass(family, kind) for family in codes) for kind in _WRITERS), codes.keys()
+                code = write_kernel(op, at.shape, tuple(operands), isa).code
+                codes = {type(op): code, type((getattr(op, "anchor", None) or at).op): code} | codes
+    assert [kind for kind in _WRITERS if not any(issubclass(family, kind) for family in codes)] == []
     assert all(object_code(code, isa).startswith(b"\x7fELF") for code in with_callees(codes.values()))

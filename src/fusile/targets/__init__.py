@@ -27,6 +27,9 @@ class Limits:
     gflops: float  # in float32
     gigabytes_per_second: float  # read from memory
 
+    def seconds_for(self, flops: int, bytes_moved: int) -> float:
+        return max(flops / self.gflops, bytes_moved / self.gigabytes_per_second) / 1e9
+
 
 class Target(Protocol):
     options: Options

@@ -69,7 +69,7 @@ def measure(
     kernels = []
     for at, taken in samples.items():
         median, flops = float(np.median(taken)), value_of(at.op.flops(at.shape, *at.input_shapes), sizes)
-        limit = limits and max(flops / limits.gflops, _bytes_moved(at, sizes) / limits.gigabytes_per_second) / 1e6
+        limit = limits.seconds_for(flops, _bytes_moved(at, sizes)) * 1e3 if limits else None
         kernels.append(KernelTime(summarize_kernel(at, sizes), median * 1e3, flops / median / 1e9, limit))
     milliseconds = {name: float(value) * 1e3 for name, value in latency.items()}
     return Performance(
