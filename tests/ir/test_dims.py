@@ -6,6 +6,7 @@ import pytest
 
 from fusile import Dim, FusileError
 from fusile.ir.dims import at_most, bounds, floor_divide, maximum, minimum, substitute, value_of
+from fusile.ir.formulas import compile_formulas
 
 n, m = Dim("n"), Dim("m", min=1, max=6)
 
@@ -59,7 +60,8 @@ def test_normal_forms_bounds_and_proofs_hold_for_all_values(seed):
     rng = random.Random(seed)
     for _ in range(40):
         (a, f), (b, g) = random_size(rng, 3), random_size(rng, 2)
+        both = compile_formulas([a, b])
         for values in ({"n": x, "m": y} for x, y in itertools.product((0, 1, 2, 7, 40), (1, 2, 6))):
-            assert value_of(a, values) == substitute(a, values) == f(values)
+            assert value_of(a, values) == substitute(a, values) == both(values)[0] == f(values)
             assert bounds(a)[0] <= f(values) <= bounds(a)[1]
             assert not at_most(a, b) or f(values) <= g(values)

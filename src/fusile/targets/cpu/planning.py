@@ -16,18 +16,15 @@ from fusile.targets.cpu.kernels.tile import tile_for
 # The cost model's unit is the time of one multiply-add in the register tile.
 _FETCH = 16  # of a weight from memory
 _TRANSFORM = 24  # of one element of a Winograd tile
-_TASKS_PER_THREAD = 4  # so that a slow thread's work can be taken over
+_TASKS_PER_THREAD = 2  # so that a slow thread's work can be taken over
 
 _PIECE_SHARE = 0.75  # of the first-level cache, for a piece of a panel
-_SUMS_SHARE = 0.5  # of it, for a block's sums if the weights are small
 _ROWS_SHARE = 0.5  # of the second-level cache, for a block's rows
-_SMALL_WEIGHTS_SHARE = 0.125
-_BLOCK_PANELS = 4
-_LEAST_TILES = 2
+_BLOCK_PANELS = 6
 _WINOGRAD_SHARE = 0.5  # of the second-level cache, for the transformed tiles and their sums
 _WINOGRAD_FILTERS = 32
 _WINOGRAD_LEAST_TILES = 3
-_WINOGRAD_TASKS = 1
+_WINOGRAD_TASKS = 2
 
 
 @dataclass(frozen=True)
@@ -94,17 +91,14 @@ def _blocks(at: Instruction, sizes: _Sizes, isa: Isa, threads: int) -> Plan:
     depth = max(int(isa.first_cache * _PIECE_SHARE) // line // 8 * 8, 8)
     rows = max(int(isa.second_cache * _ROWS_SHARE) // (depth * item) // tile.rows, 1) * tile.rows
     width = _BLOCK_PANELS
-    if sizes.depth * sizes.columns * item <= isa.second_cache * _SMALL_WEIGHTS_SHARE:
-        # All weights stay in cache, so a block can be a few whole rows, whose sums never leave the first level.
-        width = max(panels, 1) if not isinstance(at.dims[1 if isinstance(at.op, Convolution) else -1], Expr) else 8
-        rows = max(int(isa.first_cache * _SUMS_SHARE) // (width * line) // tile.rows, _LEAST_TILES) * tile.rows
     wanted = _TASKS_PER_THREAD * threads if threads > 1 else 1
     while sizes.batch * ceil(sizes.rows / rows) * ceil(panels / width) < wanted and (width > 1 or rows > 4 * tile.rows):
         if width > 1 and (sizes.rows <= sizes.columns or rows <= 4 * tile.rows):
             width = ceil(width / 2)
         else:
             rows = ceil(rows / tile.rows / 2) * tile.rows
-    return Plan(rows, width, depth)
+    fair = (fewer for fewer in range(width, width // 2, -1) if ceil(panels / fewer) % threads == 0)
+    return Plan(rows, next(fair, width), depth)
 
 
 def _suits_winograd(at: Instruction) -> bool:

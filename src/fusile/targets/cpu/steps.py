@@ -6,12 +6,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fusile.ir.dims import Expr, Size, symbols, value_of
+from fusile.ir.dims import Expr, Size, symbols
 from fusile.ir.dtypes import INT64, Array
+from fusile.ir.formulas import compile_formulas
 from fusile.ir.module import Instruction
 from fusile.targets.cpu.compiler import CompiledKernel
 from fusile.targets.cpu.pool import STEP_ARGUMENTS, STEP_TASKS
 
+_TOO_LARGE = 1 << 62
 _PAGE = 4096  # threads' scratch memory lies apart by this, out of reach of each other's prefetchers
 
 
@@ -42,19 +44,20 @@ class NativeRun:
             arguments = [*(word for tensor in step.tensors for word in tensor), *step.kernel.sizes]
             self.starts.append(len(words))
             words += [STEP_ARGUMENTS + len(arguments), address, step.kernel.tasks, *arguments]
-        self._scratch = list({step.kernel.scratch_bytes for step in steps})
+        scratch = {step.kernel.scratch_bytes for step in steps}
+        formulas = list(dict.fromkeys(word for word in words if isinstance(word, Expr)))
+        self.symbols = symbols(*formulas, *scratch)
         self._template = np.array([0 if isinstance(word, Expr) else word for word in words], INT64)
-        self._formulas: dict[Expr, list[int]] = {}
-        for slot, word in enumerate(words):
-            if isinstance(word, Expr):
-                self._formulas.setdefault(word, []).append(slot)
-        self.symbols = symbols(*self._formulas, *self._scratch)
+        self._formulas, self._count = compile_formulas([*formulas, *scratch]), len(formulas)
+        index = {formula: at for at, formula in enumerate(formulas)}
+        self._slots = np.array([slot for slot, word in enumerate(words) if isinstance(word, Expr)], INT64)
+        self._sources = np.array([index[word] for word in words if isinstance(word, Expr)], INT64)
+        self._task_slots = np.array(self.starts) + STEP_TASKS
 
     def table(self, sizes: Mapping[str, int]) -> Table:
-        words = self._template.copy()
-        for formula, slots in self._formulas.items():
-            words[slots] = value_of(formula, sizes)
-        scratch = math.ceil(max(value_of(size, sizes) for size in self._scratch) / _PAGE) * _PAGE
-        return Table(
-            words, words.ctypes.data, len(self.steps), scratch, bool(words[STEP_TASKS:][self.starts].max() > 1)
-        )
+        values, words = self._formulas(sizes), self._template.copy()
+        if max(values) >= _TOO_LARGE:
+            raise MemoryError(f"a size of {max(values)} is beyond any machine")
+        words[self._slots] = np.array(values, INT64)[self._sources]
+        scratch = math.ceil(max(values[self._count :]) / _PAGE) * _PAGE
+        return Table(words, words.ctypes.data, len(self.steps), scratch, bool(words[self._task_slots].max() > 1))

@@ -100,7 +100,7 @@ class Kernel(Function):
                 at.value, carry = wraps.select(0, following), wraps.select(1, 0)
 
     @contextmanager
-    def nest(self, dims: Sequence[Size]) -> Iterator[list[Value]]:
+    def nest(self, dims: Sequence[Operand]) -> Iterator[list[Value]]:
         """A loop for each dimension."""
         with ExitStack() as loops:
             yield [self.index(0) if dim == 1 else loops.enter_context(self.loop(dim)) for dim in dims]

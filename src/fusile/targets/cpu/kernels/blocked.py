@@ -1,18 +1,28 @@
 """The loops around the register tile, which keep its operands in cache."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Callable
 from dataclasses import dataclass
 
-from fusile.ir.dims import Size, ceil_divide, maximum, minimum, product, typical
-from fusile.ir.dtypes import INT64
+from fusile.ir.dims import Size, at_most, ceil_divide, maximum, minimum, product, typical
+from fusile.ir.dtypes import BOOL, INT64
 from fusile.ir.shape import Shape
-from fusile.targets.cpu.codegen.kernel import Kernel
+from fusile.targets.cpu.codegen.kernel import CACHE_LINE, Kernel
 from fusile.targets.cpu.codegen.memory import Pointer
 from fusile.targets.cpu.codegen.tensor import Lanes, Tensor, merge_axes
 from fusile.targets.cpu.codegen.value import Value
 from fusile.targets.cpu.kernels.epilogue import Epilogue
 from fusile.targets.cpu.kernels.panels import copy_panel
-from fusile.targets.cpu.kernels.tile import UNROLL, multiply_rows, tile_for
+from fusile.targets.cpu.kernels.tile import (
+    STREAMS,
+    UNROLL,
+    Piece,
+    call_tile,
+    is_shallow,
+    row_routine,
+    sum_tile,
+    tile_for,
+)
 from fusile.targets.cpu.packed_ops import Blocked, DirectMatMul
 
 _FMAS_PER_ELEMENT = 16  # that take as long as one element of a simple kernel
@@ -35,6 +45,17 @@ class Split:
 
     def bounds(self, block: Value) -> tuple[Value, Value]:
         return block * self.length // self.blocks, (block + 1) * self.length // self.blocks
+
+
+@dataclass(frozen=True)
+class _Task:
+    a: Pointer
+    b: Tensor
+    result: Epilogue
+    first_row: Value
+    rows: Value
+    first: Value  # the panels, up to but without `last`
+    last: Value
 
 
 class BlockedProduct:
@@ -63,6 +84,10 @@ class BlockedProduct:
         self._split_depth(*merge_axes([a.shape], range(row_axes.stop, len(a.dims))))
         self.row_blocks = Split.at_most(ceil_divide(self.rows, self.tile.rows), op.block_rows // self.tile.rows)
         self.column_blocks = Split.at_most(ceil_divide(self.columns, self.tile.columns), op.block_panels)
+        at_once = self.pieces.blocks == 1 and not self.outer_taps and typical(self.rows) >= self.tile.rows
+        plain = not isinstance(op, DirectMatMul) and self.run == self.depth
+        self.may_be_one_row = plain and not at_most(2, self.rows)
+        self.inlines = result.is_cheap and at_once and is_shallow(self.depth)
 
     def _split_depth(self, dims: list[Size], strides: list[list[Size]]) -> None:
         """The tile routine walks one contiguous run, and one more axis of taps. Other axes are loops out here."""
@@ -90,48 +115,108 @@ class BlockedProduct:
             with k.loop(rows) as row:
                 index = zip(k.unravel(first + row, self.row_dims), self.row_strides, strict=True)
                 self.offsets[(row,)] = sum((at * stride for at, stride in index), k.index(0))
-            self._multiply(self.a.at(*batch).pointer, self.b.at(*batch), rows, *panels)
-            self._finish(batch, first, rows, *panels)
+            task = _Task(
+                self.a.at(*batch).pointer,
+                self.b.at(*batch),
+                self.result.map(lambda x: x.at(*batch)),
+                first,
+                rows,
+                *panels,
+            )
+            # Whole tiles of a shallow product go through the epilogue straight from their registers.
+            inlined = rows - rows % tile.rows if self.inlines else k.index(0)
+            lone = k.constant(False, BOOL)
+            if self.may_be_one_row:
+                with k.when(lone := rows.equals(1)):
+                    self._multiply_row(task)
+            with k.when(~lone):
+                self._multiply(task, inlined)
+            self._finish(task, inlined)
 
-    def _multiply(self, a: Pointer, b: Tensor, rows: Value, first: Value, last: Value) -> None:
-        k, done = self.k, self.k.var(0)
+    def _multiply_row(self, task: _Task) -> None:
+        k, a = self.k, task.a + self.offsets[(0,)]
+        routine = row_routine(k.isa, a.dtype, task.b.dtype)
+        with k.loop(task.last, start=task.first, step=STREAMS) as panel:
+            sums, count = self.sums.at(panel - task.first).pointer, task.last - panel
+            k.invoke(routine, a, self.depth, count, task.b.at(panel).pointer, sums, self.sums.shape.strides[0])
+
+    def _multiply(self, task: _Task, inlined: Value) -> None:
+        k, tile, done = self.k, self.tile, self.k.var(0)
         if not isinstance(self.depth, int) or not self.depth:
-            with k.when(k.index(self.depth).equals(0)), k.loop(last - first) as panel, k.loop(rows) as row:
-                self.sums[panel, row, Lanes(k.index(0), self.tile.columns)] = k.constant(0, a.dtype)
-        with k.nest([dim for dim, _ in self.outer_taps]) as outer, k.loop(self.pieces.blocks) as piece:
-            start, stop = (at * UNROLL for at in self.pieces.bounds(piece))
+            with k.when(k.index(self.depth).equals(0)), k.nest([task.last - task.first, task.rows]) as (panel, row):
+                self.sums[panel, row, Lanes(k.index(0), tile.columns)] = k.constant(0, task.a.dtype)
+        with k.nest([dim for dim, _ in self.outer_taps]) as outer, k.loop(self.pieces.blocks) as number:
+            start, stop = (at * UNROLL for at in self.pieces.bounds(number))
             length = stop.at_most(self.run) - start
-            left = a + sum((at * stride for at, (_, stride) in zip(outer, self.outer_taps, strict=True)), start)
+            left = task.a + sum((at * stride for at, (_, stride) in zip(outer, self.outer_taps, strict=True)), start)
             covered = length * self.taps[0]
-            with k.loop(last, start=first) as panel:
-                right, ahead = self._piece(b, panel, done.value, covered, first, last)
-                sums = self.sums.at(panel - first)
-                multiply_rows(
-                    k, left, self.offsets, rows, right, sums, length, taps=self.taps, adding=done.value, ahead=ahead
-                )
+            with k.loop(task.last, start=task.first) as panel:
+                right, ahead = self._piece(task, panel, done.value, covered)
+                tiles = (task.rows + (tile.rows - 1)) // tile.rows
+                piece = Piece(left, right, length, *self.taps, ahead).shared_among(tiles)
+                if self.inlines:
+                    self._inline(task, piece, panel, inlined)
+                with k.loop(tiles, start=inlined // tile.rows) as at:
+                    row = at * tile.rows
+                    sums = self.sums.at(panel - task.first, row)
+                    call_tile(
+                        k, piece(at), (task.rows - row).at_most(tile.rows), self.offsets.at(row), sums, done.value
+                    )
             done.value += covered
 
-    def _piece(
-        self, b: Tensor, panel: Value, start: Value, length: Value, first: Value, last: Value
-    ) -> tuple[Pointer, Pointer | None]:
+    def _piece(self, task: _Task, panel: Value, start: Value, length: Value) -> tuple[Pointer, Pointer | None]:
         """A piece of a panel, and the one to prefetch: of the next panel, deeper in the first, or of the next task."""
         if isinstance(self.op, DirectMatMul):
             width = self.tile.columns
-            piece = self.k.scratch(b.dtype, self.pieces.longest * UNROLL * self.taps[0], width)
-            copy_panel(self.k, piece, b.part(0, start, self.depth), panel * width, length, width, self.op.scale)
+            piece = self.k.scratch(task.b.dtype, self.pieces.longest * UNROLL * self.taps[0], width)
+            copy_panel(self.k, piece, task.b.part(0, start, self.depth), panel * width, length, width, self.op.scale)
             return piece.pointer, None
-        onward, deeper = panel + 1 < last, start + length < self.depth
-        ahead = b.at(
-            (onward | ~deeper).select(panel + 1, first), onward.select(start, deeper.select(start + length, 0))
-        )
-        return b.at(panel, start).pointer, ahead.pointer
+        onward, deeper = panel + 1 < task.last, start + length < self.depth
+        following = onward.select(start, deeper.select(start + length, 0))
+        return task.b.at(panel, start).pointer, task.b.at(
+            (onward | ~deeper).select(panel + 1, task.first), following
+        ).pointer
 
-    def _finish(self, batch: Sequence[Value], first_row: Value, rows: Value, first: Value, last: Value) -> None:
+    def _inline(self, task: _Task, piece: Callable[[Value], Piece], panel: Value, rows: Value) -> None:
+        k, tile, column = self.k, self.tile, panel * self.tile.columns
+        whole = column + tile.columns <= self.columns
+        for width, applies in ((tile.columns, whole), (self.columns % tile.columns, ~whole)):
+            if width == 0 or at_most(self.columns + 1, width):
+                continue
+            starts = range(0, width if isinstance(width, int) else tile.columns, tile.lanes)
+            masks = [
+                None if at_most(at + tile.lanes, width) else k.first_lanes(k.index(width - at), tile.lanes)
+                for at in starts
+            ]
+            with k.when(applies), k.loop(rows // tile.rows) as number:
+                row = number * tile.rows
+                self._warm(task, row + tile.rows, column)
+                offsets = [self.offsets[(row + step,)] for step in range(tile.rows)]
+                if len(self.row_dims) == 1:  # one register then addresses all rows
+                    offsets = [offsets[0] + self.row_strides[0] * step for step in range(tile.rows)]
+                for step, sums in enumerate(sum_tile(piece(number), offsets, len(starts))):
+                    index = k.unravel(task.first_row + row + step, self.result_rows)
+                    for start, mask, total in zip(starts, masks, sums, strict=True):
+                        with k.masked(mask):
+                            task.result[*index, Lanes(column + start, tile.lanes)] = total
+
+    def _warm(self, task: _Task, row: Value, column: Value) -> None:
+        """Prefetches a tile's lines of the result and of residuals, so that its epilogue does not wait for them."""
+        for x in task.result.tensors:
+            if len(x.dims) == 2 and x.shape.strides[0] != 0 and x.shape.strides[1] == 1:
+                corner = x.at(task.first_row + row, column).pointer
+                for step, line in itertools.product(
+                    range(self.tile.rows), range(0, self.tile.columns, CACHE_LINE // x.dtype.itemsize)
+                ):
+                    (corner + (x.shape.strides[0] * step + line)).prefetch()
+
+    def _finish(self, task: _Task, start: Value) -> None:
         k, width = self.k, self.tile.columns
-        with k.loop(rows) as row:
-            index = k.unravel(first_row + row, self.result_rows)
-            result = self.result.map(lambda x: x.at(*batch, *index))
-            for columns in k.vector_loop(self.columns, width, first * width, (last * width).at_most(self.columns)):
+        with k.loop(task.rows, start=start) as row:
+            index = k.unravel(task.first_row + row, self.result_rows)
+            for columns in k.vector_loop(
+                self.columns, width, task.first * width, (task.last * width).at_most(self.columns)
+            ):
                 with k.masked(None):
-                    total = self.sums[columns.start // width - first, row, Lanes(k.index(0), columns.count)]
-                result[(columns,)] = total
+                    total = self.sums[columns.start // width - task.first, row, Lanes(k.index(0), columns.count)]
+                task.result[*index, columns] = total

@@ -4,7 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
-from fusile.ir.module import Instruction
+from fusile.ir.module import Instruction, ancestors
+from fusile.ops.pointwise import FloatFunction, Pow
 from fusile.targets.cpu.codegen.tensor import Index, Tensor
 from fusile.targets.cpu.codegen.value import Value
 from fusile.targets.cpu.kernels.pointwise import emit_chain
@@ -22,6 +23,12 @@ class Epilogue:
     @property
     def result(self) -> Tensor:
         return self.tensors[0]
+
+    @property
+    def is_cheap(self) -> bool:
+        """Whether a copy of its code for each vector of a tile is little."""
+        steps = [at for at in ancestors(self.last, stop=lambda at: at is self.anchor) if at.inputs]
+        return len(steps) <= 8 and not any(isinstance(at.op, FloatFunction | Pow) for at in steps)
 
     def over(self, tensors: Sequence[Tensor]) -> Self:
         """The same chain on other views of its tensors."""

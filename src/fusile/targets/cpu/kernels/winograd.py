@@ -11,7 +11,7 @@ from fusile.targets.cpu.codegen.value import Value
 from fusile.targets.cpu.kernels.blocked import Split
 from fusile.targets.cpu.kernels.epilogue import Epilogue
 from fusile.targets.cpu.kernels.registry import kernel
-from fusile.targets.cpu.kernels.tile import multiply_rows
+from fusile.targets.cpu.kernels.tile import Piece, call_tile, is_shallow, sum_tile, tile_for
 from fusile.targets.cpu.winograd import WinogradConvolution, transform_input, transform_output
 
 
@@ -54,10 +54,26 @@ class _Winograd:
             with k.loop(stop, start=start) as group:
                 with k.nest([self.span**2, self.panels]) as (place, panel):
                     right, ahead = (self.weights.at(group, place, panel + step).pointer for step in (0, 1))
-                    left, sums = self.inputs.at(place).pointer, self.sums.at(place, panel)
-                    multiply_rows(k, left, offsets, last - first, right, sums, self.channels, ahead=ahead)
+                    piece = Piece(self.inputs.at(place).pointer, right, self.channels, ahead=ahead)
+                    self._multiply(piece, last - first, offsets, self.sums.at(place, panel))
                 with k.loop(last - first) as tile:
                     self._transform_out(tile, k.unravel(first + tile, self.grid), group)
+
+    def _multiply(self, whole: Piece, rows: Value, offsets: Tensor, sums: Tensor) -> None:
+        k, tile = self.k, tile_for(self.k.isa, self.x.dtype)
+        tiles, inlined = (rows + (tile.rows - 1)) // tile.rows, k.index(0)
+        piece = whole.shared_among(tiles)
+        if is_shallow(self.channels):
+            with k.loop(inlined := rows // tile.rows) as at:
+                lines = [at * tile.rows + step for step in range(tile.rows)]
+                for line, totals in zip(
+                    lines, sum_tile(piece(at), [line * self.channels for line in lines], tile.vectors), strict=True
+                ):
+                    for vector, total in enumerate(totals):
+                        sums[line, Lanes(k.index(vector * tile.lanes), tile.lanes)] = total
+        with k.loop(tiles, start=inlined) as at:
+            row = at * tile.rows
+            call_tile(k, piece(at), (rows - row).at_most(tile.rows), offsets.at(row), sums.at(row))
 
     def _transform_in(self, tile: Value, index: Sequence[Value], zeros: Tensor) -> None:
         k, span, (image, *corner) = self.k, self.span, index
