@@ -2,12 +2,13 @@
 
 PYTHON ?= python3
 JOBS ?= 2
+ZOO ?= zoo
 BIN := .venv/bin
 VENV := .venv/.installed
 
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: test lint conformance demo docs
+.PHONY: test lint conformance demo docs bench
 
 test: $(VENV)
 	$(BIN)/pytest -n $(JOBS)
@@ -26,6 +27,21 @@ demo: $(VENV)
 
 docs: $(VENV)
 	$(BIN)/python scripts/operator_table.py docs/operators.md
+
+RACED := resnet50 mobilenet_v2 minilm bert_base vit_base whisper_encoder smollm2_decode piper_tts
+
+bench: .venv/.rivals
+	$(BIN)/python benchmarks/make_zoo.py $(ZOO) $(RACED)
+	$(BIN)/python benchmarks/race.py $(ZOO) $(RACED) | tee $(ZOO)/race.txt
+	$(BIN)/python benchmarks/plot.py $(ZOO)/race.svg < $(ZOO)/race.txt
+	$(BIN)/python benchmarks/behaviour.py $(ZOO)
+
+# Without its dependencies, OpenVINO comes without its telemetry.
+.venv/.rivals: $(VENV)
+	$(BIN)/python -m pip install --quiet torch==2.13.0
+	$(BIN)/python -m pip install --quiet matplotlib onnxscript transformers
+	$(BIN)/python -m pip install --quiet --no-deps openvino
+	touch $@
 
 $(VENV): pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Fusile needs Python 3.11 or later; set PYTHON.")'

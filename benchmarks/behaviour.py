@@ -89,9 +89,8 @@ def streaming(folder):
 def arenas(folder):
     for name in ("resnet50", "bert_base"):
         memory = measure(*load(folder, name), runs=1).memory
-        print(
-            f"{name}: arena {memory.arena_bytes:,} bytes, {memory.arena_bytes / memory.peak_live_bytes:.2f} times the live"
-        )
+        ratio = memory.arena_bytes / memory.peak_live_bytes
+        print(f"{name}: arena {memory.arena_bytes:,} bytes, {ratio:.2f} times the largest sum of live tensors")
 
 
 if __name__ == "__main__":

@@ -83,14 +83,18 @@ def test_the_tile_keeps_its_sums_in_the_registers_of_other_processors(name, fma)
 
 
 OTHER_FAMILIES = """g (float[n, 40] x, int64[n, 2] at, float[300, 40] many)
-    => (float[] a, float[] b, float[] c, float[] d, float[] e)
-    <int64 one = {1}, int64[1] three = {3}, int64 zero = {0}> {
+    => (float[] a, float[] b, float[] c, float[] d, float[] e, int64[] f)
+    <int64 one = {1}, int64[1] three = {3}, int64 zero = {0}, int64[3] corners = {1, -1, 4}, int64[1] last = {2}> {
     a = CumSum(x, one)
     b, ranks = TopK(x, three)
     picked = GatherElements<axis = 1>(x, at)
     c = ScatterElements<axis = 1>(x, at, picked)
     turned = Transpose(x)
     d = MatMul(many, turned)
+    boxes = Reshape(x, corners)
+    scores = ReduceMax(boxes, last)
+    by_class = Transpose<perm = [0, 2, 1]>(scores)
+    f = NonMaxSuppression(boxes, by_class, three)
     count = Size(x)
     e = Range(zero, count, one)
 }"""
@@ -105,6 +109,7 @@ def test_every_kernel_family_compiles_for_other_processors(name):
     ]
     modules += [
         convolution(64, 28).module,
+        program("main(x: f32[n, 9]):\n return cumulative_product(x, axis=0), cumulative_log_sum_exp(x, axis=1)").main,
         program("main(c: f32[m], x: f32[n]):\n return append(neg(c), x, axis=0, start=1)").main,
     ]
     for module in modules:

@@ -16,15 +16,15 @@ from fusile.targets.cpu.kernels.tile import tile_for
 # The cost model's unit is the time of one multiply-add in the register tile.
 _FETCH = 16  # of a weight from memory
 _TRANSFORM = 24  # of one element of a Winograd tile
-_TASKS_PER_THREAD = 2  # so that a slow thread's work can be taken over
+_TASKS_PER_THREAD = 4  # so that a slow thread's work can be taken over
 
-_PIECE_SHARE = 0.75  # of the first-level cache, for a piece of a panel
+_PIECE_SHARE = 1.5  # of the first-level cache: a piece of a panel may stream from the second, and long ones do best
 _ROWS_SHARE = 0.5  # of the second-level cache, for a block's rows
 _BLOCK_PANELS = 6
 _WINOGRAD_SHARE = 0.5  # of the second-level cache, for the transformed tiles and their sums
 _WINOGRAD_FILTERS = 32
-_WINOGRAD_LEAST_TILES = 3
-_WINOGRAD_TASKS = 2
+_WINOGRAD_LEAST_TILES = 5
+_WINOGRAD_TASKS = 1
 
 
 @dataclass(frozen=True)

@@ -59,6 +59,11 @@ class Kernel(Function):
         self.scratch_bytes += ceil_divide(shape.bytes, CACHE_LINE) * CACHE_LINE
         return Tensor(self, pointer, shape)
 
+    def roomy_scratch(self, dtype: DType, lanes: int, *dims: Size) -> Tensor:
+        """Scratch whose rows are padded for vectors of up to `lanes`."""
+        memory = self.scratch(dtype, *dims[:-1], ceil_divide(dims[-1], lanes) * lanes)
+        return Tensor(self, memory.pointer, memory.shape.resized(-1, dims[-1]), roomy=True)
+
     def fail_if(self, condition: Value) -> None:
         """Ends the call. NumPy then runs the step again, to raise the error that explains it."""
         with self.when((condition if self.mask is None else condition & self.mask).any()):

@@ -42,6 +42,7 @@ class Tensor:
     kernel: Kernel
     pointer: Pointer
     shape: Shape
+    roomy: bool = False  # rows have room for a whole last vector, which spares the slow masked stores
 
     @property
     def dims(self) -> Dims:
@@ -63,12 +64,12 @@ class Tensor:
     def at(self, *index: Operand) -> Tensor:
         """The part that these scalars pick on the leading axes."""
         rest = Shape(self.dtype, self.dims[len(index) :], self.shape.strides[len(index) :])
-        return Tensor(self.kernel, self._locate(index)[0], rest)
+        return replace(self, pointer=self._locate(index)[0], shape=rest)
 
     def part(self, axis: int, start: Operand, length: Size) -> Tensor:
         """A slice of one axis."""
         offset = self.kernel.index(start) * self.shape.strides[axis]
-        return Tensor(self.kernel, self.pointer + offset, self.shape.resized(axis, length))
+        return replace(self, pointer=self.pointer + offset, shape=self.shape.resized(axis, length))
 
     def _locate(self, index: Sequence[Index]) -> tuple[Pointer, int, Size]:
         """The first element's address, then the count and the stride of the `Lanes`, if they move."""
@@ -96,7 +97,7 @@ class Tensor:
         assert len(index) == len(self.dims)
         (pointer, count, step), mask = self._locate(index), self.kernel.mask
         if count == 1 or (step == 1 and pointer.lanes == 1):
-            return pointer.load(count, mask)
+            return pointer.load(count, None if self.roomy else mask)
         if mask is None and pointer.lanes == 1:
             return pack([pointer[step * lane] for lane in range(count)])
         return self._spread(pointer, count, step).load(mask=mask)
@@ -107,7 +108,7 @@ class Tensor:
         if count == pointer.lanes == 1:
             pointer.store(value.lane(0))
         elif count == 1 or (step == 1 and pointer.lanes == 1):
-            pointer.store(value.splat(count), mask)
+            pointer.store(value.splat(count), None if self.roomy else mask)
         elif mask is None and pointer.lanes == 1:
             for lane in range(count):
                 pointer[step * lane] = value.lane(lane)

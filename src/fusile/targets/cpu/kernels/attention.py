@@ -35,7 +35,7 @@ def attention(k: Kernel, op: Attention, result: Tensor, *operands: Tensor) -> No
     )
     strips = ceil_divide(rows, minimum(maximum(fitting, 4 * tile), _MOST_ROWS))
     height = ceil_divide(rows, maximum(strips, 1))
-    scores = k.scratch(first.dtype, *heads, height, keys)
+    scores = k.roomy_scratch(first.dtype, tile_for(k.isa, first.dtype).columns, *heads, height, keys)
     groups = [size // taken for size, taken in zip(stack, heads, strict=True)]
     with k.parallel([*groups, strips], height * keys * 16) as (*group, strip):
         # The last strip overlaps the one before, so that all have one height and one set of kernels.

@@ -56,14 +56,15 @@ class _Task:
     rows: Value
     first: Value  # the panels, up to but without `last`
     last: Value
+    then: Value  # the first panel of this thread's next task
 
 
 class BlockedProduct:
     """result[*batch, *rows, column] = sum over the depth of a[*batch, *rows, *depth] * b[*batch, *depth, column]
 
     Unless the operator is direct, b comes as [*batch, panel, depth, column in the panel]. A task is a block of rows
-    by a few panels. It takes the depth in pieces, so that a piece of a panel stays in the first-level cache while
-    the rows pass by, and the rows stay in the second while the panels do.
+    by a few panels. It takes the depth in pieces, so that a piece of a panel and the same piece of the rows
+    stay in the core's own caches while they meet.
     """
 
     def __init__(self, k: Kernel, op: Blocked, result: Epilogue, a: Tensor, b: Tensor, batch_axes: int) -> None:
@@ -115,6 +116,7 @@ class BlockedProduct:
             with k.loop(rows) as row:
                 index = zip(k.unravel(first + row, self.row_dims), self.row_strides, strict=True)
                 self.offsets[(row,)] = sum((at * stride for at, stride in index), k.index(0))
+            then = (by_columns & (row_block + 1 < down)).select(*panels)
             task = _Task(
                 self.a.at(*batch).pointer,
                 self.b.at(*batch),
@@ -122,6 +124,7 @@ class BlockedProduct:
                 first,
                 rows,
                 *panels,
+                then,
             )
             # Whole tiles of a shallow product go through the epilogue straight from their registers.
             inlined = rows - rows % tile.rows if self.inlines else k.index(0)
@@ -174,7 +177,7 @@ class BlockedProduct:
         onward, deeper = panel + 1 < task.last, start + length < self.depth
         following = onward.select(start, deeper.select(start + length, 0))
         return task.b.at(panel, start).pointer, task.b.at(
-            (onward | ~deeper).select(panel + 1, task.first), following
+            onward.select(panel + 1, deeper.select(task.first, task.then)), following
         ).pointer
 
     def _inline(self, task: _Task, piece: Callable[[Value], Piece], panel: Value, rows: Value) -> None:
@@ -212,11 +215,10 @@ class BlockedProduct:
 
     def _finish(self, task: _Task, start: Value) -> None:
         k, width = self.k, self.tile.columns
+        first, last = task.first * width, (task.last * width).at_most(self.columns)
         with k.loop(task.rows, start=start) as row:
             index = k.unravel(task.first_row + row, self.result_rows)
-            for columns in k.vector_loop(
-                self.columns, width, task.first * width, (task.last * width).at_most(self.columns)
-            ):
+            for columns in k.vector_loop(self.columns, width, first, last):
                 with k.masked(None):
-                    total = self.sums[columns.start // width - task.first, row, Lanes(k.index(0), columns.count)]
+                    total = self.sums[columns.start // width - task.first, row, Lanes(k.index(0), width)]
                 task.result[*index, columns] = total

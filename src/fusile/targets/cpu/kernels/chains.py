@@ -113,7 +113,9 @@ class _Rows:
         k, [x] = self.k, at.inputs
         neutral = k.constant(neutral_element(at.op.combine, at.dtype), at.dtype)
         total = k.var(neutral.splat(lanes))
-        stash = k.scratch(working_type(x.dtype), *self.inner) if self._is_worth_keeping(x, per_row) else None
+        stash = (
+            k.roomy_scratch(working_type(x.dtype), lanes, *self.inner) if self._is_worth_keeping(x, per_row) else None
+        )
         for inner in self._positions():
             value = self._element(x, outer, inner, per_row)
             if stash:

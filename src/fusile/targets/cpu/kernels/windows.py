@@ -85,7 +85,8 @@ class _Slider:
                     steps = [self.step_at(channels, [*outer, tap]) for tap in range(taps)]
                     self._sweep(totals, row, first * op.strides[-1], steps, slack=0)
                     return
-                with k.loop(taps) as tap:
+                room = k.index(self.x.dims[-1] + op.pads[len(self.lines)]) - first * op.strides[-1]
+                with k.loop(room.at_most(taps)) as tap:  # later taps lie in the padding
                     start, slack = first * op.strides[-1] + tap * op.dilations[-1], (taps - 1) * op.dilations[-1]
                     self._sweep(totals, row, start, [self.step_at(channels, [*outer, tap])], slack)
 
