@@ -1,4 +1,4 @@
-# Every target creates .venv first, and creates it anew when pyproject.toml has changed.
+# Every target creates its environment first, and creates it anew when pyproject.toml has changed.
 
 PYTHON ?= python3
 JOBS ?= 2
@@ -30,17 +30,20 @@ docs: $(VENV)
 
 RACED := resnet50 mobilenet_v2 minilm bert_base vit_base whisper_encoder smollm2_decode piper_tts
 
-bench: .venv/.rivals
-	$(BIN)/python benchmarks/make_zoo.py $(ZOO) $(RACED)
-	$(BIN)/python benchmarks/race.py $(ZOO) $(RACED) | tee $(ZOO)/race.txt
-	$(BIN)/python benchmarks/plot.py $(ZOO)/race.svg < $(ZOO)/race.txt
-	$(BIN)/python benchmarks/behaviour.py $(ZOO)
+BENCH := .venv-bench/bin/python
 
-# Without its dependencies, OpenVINO comes without its telemetry.
-.venv/.rivals: $(VENV)
-	$(BIN)/python -m pip install --quiet torch==2.13.0
-	$(BIN)/python -m pip install --quiet matplotlib onnxscript transformers
-	$(BIN)/python -m pip install --quiet --no-deps openvino
+bench: .venv-bench/.installed
+	$(BENCH) benchmarks/make_zoo.py $(ZOO) $(RACED)
+	$(BENCH) benchmarks/race.py $(ZOO) $(RACED) | tee $(ZOO)/race.txt
+	$(BENCH) benchmarks/plot.py $(ZOO)/race.svg < $(ZOO)/race.txt
+	$(BENCH) benchmarks/behaviour.py $(ZOO)
+
+# transformers needs an older tokenizers than the examples do. Without its dependencies, OpenVINO has no telemetry.
+.venv-bench/.installed: pyproject.toml
+	$(PYTHON) -m venv --clear .venv-bench
+	$(BENCH) -m pip install --quiet torch==2.13.0
+	$(BENCH) -m pip install --quiet --editable . matplotlib onnxruntime onnxscript transformers
+	$(BENCH) -m pip install --quiet --no-deps openvino
 	touch $@
 
 $(VENV): pyproject.toml

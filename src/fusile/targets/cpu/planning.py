@@ -4,6 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from math import ceil
 
+import numpy as np
+
 from fusile.ir.builtins import Literal
 from fusile.ir.dims import Expr, product, typical
 from fusile.ir.dtypes import FLOAT32
@@ -19,12 +21,12 @@ _TRANSFORM = 24  # of one element of a Winograd tile
 _TASKS_PER_THREAD = 4  # so that a slow thread's work can be taken over
 
 _PIECE_SHARE = 1.5  # of the first-level cache: a piece of a panel may stream from the second, and long ones do best
-_ROWS_SHARE = 0.5  # of the second-level cache, for a block's rows
+_ROWS_SHARE = 0.56  # of the second-level cache, for a block's rows
+_MOST_TILES = 64
 _BLOCK_PANELS = 6
 _WINOGRAD_SHARE = 0.5  # of the second-level cache, for the transformed tiles and their sums
-_WINOGRAD_FILTERS = 32
-_WINOGRAD_LEAST_TILES = 5
-_WINOGRAD_TASKS = 1
+_WINOGRAD_FILTERS = 32  # that are multiplied before their sums are transformed back
+_WINOGRAD_LEAST_TILES = 5  # register tiles in a block, which share each weight that is fetched
 
 
 @dataclass(frozen=True)
@@ -75,7 +77,8 @@ def plans_for(at: Instruction, isa: Isa, threads: int) -> list[Plan]:
     if _suits_winograd(at):
         ranked += [_winograd(at, sizes, size, isa, threads) for size in winograd.SIZES]
     best, *others = (plan for _, plan in sorted(ranked, key=lambda pair: pair[0]))
-    half = max(best.rows // 12, 1) * 6
+    step = tile_for(isa, at.dtype).rows
+    half = max(best.rows // step // 2, 1) * step
     nearby = [
         replace(best, rows=half),
         replace(best, rows=2 * best.rows),
@@ -89,7 +92,8 @@ def _blocks(at: Instruction, sizes: _Sizes, isa: Isa, threads: int) -> Plan:
     tile, item = tile_for(isa, at.dtype), at.dtype.itemsize
     line, panels = tile.columns * item, ceil(sizes.columns / tile.columns)
     depth = max(int(isa.first_cache * _PIECE_SHARE) // line // 8 * 8, 8)
-    rows = max(int(isa.second_cache * _ROWS_SHARE) // (depth * item) // tile.rows, 1) * tile.rows
+    row_bytes = (min(depth, sizes.depth) + _BLOCK_PANELS * tile.columns) * item  # of the left matrix and of the sums
+    rows = max(min(int(isa.second_cache * _ROWS_SHARE) // row_bytes // tile.rows, _MOST_TILES), 1) * tile.rows
     width = _BLOCK_PANELS
     wanted = _TASKS_PER_THREAD * threads if threads > 1 else 1
     while sizes.batch * ceil(sizes.rows / rows) * ceil(panels / width) < wanted and (width > 1 or rows > 4 * tile.rows):
@@ -104,7 +108,8 @@ def _blocks(at: Instruction, sizes: _Sizes, isa: Isa, threads: int) -> Plan:
 def _suits_winograd(at: Instruction) -> bool:
     match at:
         case Instruction(Convolution(strides=(1, 1), dilations=(1, 1), groups=1), [_, Instruction(Literal(weights))]):
-            return weights.shape[2:] == winograd.WINDOW and at.dtype == FLOAT32 and weights.size > 0
+            fits = weights.shape[2:] == winograd.WINDOW and at.dtype == FLOAT32 and weights.size > 0
+            return fits and bool(np.isfinite(weights).all())
     return False
 
 
@@ -114,12 +119,6 @@ def _winograd(at: Instruction, sizes: _Sizes, size: int, isa: Isa, threads: int)
     tiles = sizes.rows // max(height * width, 1) * ceil(height / size) * ceil(width / size)
     cost = places * (channels * sizes.columns * max(tiles, _FETCH) + tiles * (channels + sizes.columns) * _TRANSFORM)
     panels = min(max(_WINOGRAD_FILTERS // tile.columns, 1), ceil(sizes.columns / tile.columns))
-    fitting = int(isa.second_cache * _WINOGRAD_SHARE) // (
-        places * (channels + panels * tile.columns) * at.dtype.itemsize
-    )
-    return cost, Plan(
-        max(fitting // tile.rows, _WINOGRAD_LEAST_TILES) * tile.rows,
-        panels,
-        winograd=size,
-        tasks=threads * _WINOGRAD_TASKS,
-    )
+    row_bytes = places * (channels + panels * tile.columns) * at.dtype.itemsize
+    tiles_in_block = max(int(isa.second_cache * _WINOGRAD_SHARE) // row_bytes // tile.rows, _WINOGRAD_LEAST_TILES)
+    return cost, Plan(tiles_in_block * tile.rows, panels, winograd=size, tasks=threads)

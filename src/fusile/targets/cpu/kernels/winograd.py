@@ -26,7 +26,9 @@ class _Winograd:
         batch, _, self.height, self.width = result.result.dims
         self.span, self.lanes = op.size + 2, k.isa.lanes(x.dtype)
         self.grid = [batch, ceil_divide(self.height, op.size), ceil_divide(self.width, op.size)]
-        self.blocks = Split.at_most(product(self.grid), op.block_tiles)
+        blocks, fair = ceil_divide(product(self.grid), op.block_tiles), op.least_tasks
+        blocks += -blocks % fair * minimum(blocks // fair, 1)  # once each thread has one, all get equally many
+        self.blocks = Split(product(self.grid), blocks)
         groups, _, self.panels, self.channels, self.columns = weights.dims
         self.shares = Split(groups, minimum(groups, ceil_divide(op.least_tasks, maximum(self.blocks.blocks, 1))))
         self.inputs = self._by_place(self.blocks.longest, self.channels)
