@@ -60,6 +60,12 @@ def vision(model_type, config, size: int):
     return write
 
 
+def efficientnet(config):
+    model = hf.EfficientNetForImageClassification(config)
+    model.efficientnet.pooler = torch.nn.AdaptiveAvgPool2d(1)  # OpenVINO refuses the original's oversized window
+    return model
+
+
 def distilbert(path: Path) -> Feeds:
     torch.manual_seed(0)
     feeds = {name: value for name, value in tokens(64).items() if name != "token_type_ids"}
@@ -77,7 +83,7 @@ MODELS = {
     "smollm2_prefill": smollm2_prefill,
     "ten_nodes": ten_nodes,
     "resnet18_320": vision(hf.ResNetForImageClassification, RESNET18, 320),
-    "efficientnet_b0": vision(hf.EfficientNetForImageClassification, EFFICIENTNET_B0, 224),
+    "efficientnet_b0": vision(efficientnet, EFFICIENTNET_B0, 224),
     "convnext_tiny": vision(hf.ConvNextForImageClassification, hf.ConvNextConfig(num_labels=1000), 224),
     "swin_tiny": vision(hf.SwinForImageClassification, hf.SwinConfig(num_labels=1000), 224),
     "distilbert": distilbert,

@@ -1,5 +1,6 @@
 import gc
 import multiprocessing
+import os
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -9,6 +10,7 @@ import numpy as np
 import pytest
 
 import fusile
+from fusile.targets import Options, cpu
 from tests.programs import program, random_feeds
 
 
@@ -62,3 +64,14 @@ def test_an_engine_works_after_a_fork():
     child.start()
     child.join(60)
     assert child.exitcode == 0
+
+
+@pytest.mark.parametrize("asked", [None, 8])
+def test_threads_are_at_most_the_cores_that_the_process_may_use(asked, monkeypatch):
+    monkeypatch.undo()
+    allowed = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {min(allowed)})
+    try:
+        assert cpu.Target(Options(threads=asked)).pool.threads == 1
+    finally:
+        os.sched_setaffinity(0, allowed)

@@ -42,15 +42,16 @@ def checked_inputs(signature: Sequence[TensorInfo], feeds: Mapping[str, Any]) ->
 
 
 def _checked(name: str, shape: Shape, value: Any) -> Any:
+    if type(value) is np.ndarray and shape.admits(value):
+        return value
     if isinstance(shape, OptionalShape):
         return None if value is None else _checked(name, shape.parts[0], value)
     if isinstance(shape, SequenceShape):
         if not isinstance(value, list | tuple):
             raise FusileError(f"Input {name!r} is a sequence, so it takes a list of arrays.")
         return [_checked(name, shape.parts[0], item) for item in value]
-    ready = type(value) is np.ndarray and value.dtype == shape.dtype and not value.dtype.hasobject
-    array = value if ready else _converted(name, shape.dtype, value)
-    if array.shape != shape.dims and not isinstance(shape, UnrankedShape):
+    array = _converted(name, shape.dtype, value)
+    if not isinstance(shape, UnrankedShape):
         if array.ndim != shape.rank:
             raise FusileError(f"Input {name!r} has shape {list(array.shape)}, but the model takes {shape}.")
         for axis, (size, dim) in enumerate(zip(array.shape, shape.dims, strict=True)):
@@ -100,15 +101,14 @@ def paired_dims(shape: Shape, value: Any) -> Iterator[tuple[Size, int]]:
 
 def bind_sizes(signature: Sequence[TensorInfo], values: Sequence[Any], sizes: dict[str, int]) -> None:
     """Adds the symbols of the signature to `sizes`."""
-    pairs = [
-        (name, *pair)
-        for (name, shape), value in zip(signature, values, strict=True)
-        for pair in paired_dims(shape, value)
-    ]
-    for _, dim, size in pairs:
+    pairs: dict[tuple[Size, int], str] = {}  # a decoder's many inputs have few different ones
+    for (name, shape), value in zip(signature, values, strict=True):
+        for pair in paired_dims(shape, value):
+            pairs.setdefault(pair, name)
+    for dim, size in pairs:
         if isinstance(dim, Dim) and dim.name:
             sizes.setdefault(dim.name, size)
-    for name, dim, size in pairs:
+    for (dim, size), name in pairs.items():
         if any(symbol.name not in sizes for symbol in symbols(dim)):
             raise FusileError(f"The size {dim} of input {name!r} has a symbol that no input gives on its own.")
         if (wanted := value_of(dim, sizes)) != size:

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from fusile.errors import FusileError
-from fusile.ir.dims import Dim, Expr, Size, Symbol, all_static, product, static, substitute, symbols, typical
+from fusile.ir.dims import Dim, Expr, Size, Symbol, all_static, bounds, product, static, substitute, symbols, typical
 from fusile.ir.dtypes import STRING, Array, DType, as_dtype, short_name
 from fusile.ir.guards import Guard
 
@@ -143,6 +143,17 @@ class Shape:
     @property
     def symbols(self) -> frozenset[Symbol]:
         return symbols(*self.dims, *self.strides)
+
+    def admits(self, array: Array) -> bool:
+        """Whether an array of numbers has this type and rank, and each size within its dimension's bounds."""
+        if array.dtype != self.dtype or array.ndim != self.rank or array.dtype.hasobject:
+            return False
+        lows, highs = self._bounds
+        return all(map(operator.le, lows, array.shape)) and all(map(operator.le, array.shape, highs))
+
+    @cached_property
+    def _bounds(self) -> tuple[list[float], list[float]]:
+        return [bounds(dim)[0] for dim in self.dims], [bounds(dim)[1] for dim in self.dims]
 
     def as_standard(self) -> Shape:
         return self if self.standard else Shape(self.dtype, self.dims)

@@ -7,8 +7,10 @@ steps, and then sleep on CPython's own locks, which work on every platform and n
 
 import ctypes
 import os
+import sys
 import threading
 import weakref
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
@@ -26,6 +28,7 @@ from fusile.targets.cpu.codegen.value import Operand, Value
 _LINE = 16
 _GENERATION, _THREADS, _STOPPING = 0, 1, 2
 _JOB = 3  # the step, the frame, the scratch memory, and each thread's share of that
+_CALLERS_CORE = 7
 _UNFINISHED = _LINE
 _SEATS = 2 * _LINE
 _RANGE, _ASLEEP, _LOCK = 0, 1, 2  # of a seat; a range is its next task plus its end times 2**32
@@ -35,6 +38,7 @@ STEP_LENGTH, STEP_KERNEL, STEP_TASKS, STEP_ARGUMENTS = range(4)
 
 _SPINS = 10_000  # a few hundred microseconds
 _NAP_MICROSECONDS = 50
+_KNOWS_CORES = sys.platform == "linux"
 _ACQUIRE, _RELEASE = "PyThread_acquire_lock_timed", "PyThread_release_lock"
 
 
@@ -44,6 +48,10 @@ def _seat(pool: Pointer, thread: Operand) -> Pointer:
 
 def _sleep(k: Function, seat: Pointer, microseconds: int) -> None:
     k.call(_ACQUIRE, [(seat + _LOCK).load_pointer(), k.index(microseconds), k.constant(0, INT32)], "i32")
+
+
+def _core(k: Function) -> Value:
+    return Value(k, k.call("sched_getcpu", [], "i32"), INT32).convert(INT64)
 
 
 def _run_task(k: Function, step: Pointer, frame: Pointer, task: Value, scratch: Pointer) -> None:
@@ -80,13 +88,15 @@ def _announce() -> Code:
     with k.loop(pool[_THREADS], start=1) as thread:
         asleep = _seat(pool, thread) + _ASLEEP
         with k.when(asleep.atomic_load() > 0), k.when(asleep.atomic_update("xchg", 0) > 0):
+            if _KNOWS_CORES:
+                (pool + _CALLERS_CORE).atomic_publish(_core(k))
             k.call(_RELEASE, [(_seat(pool, thread) + _LOCK).load_pointer()])
     return k.code()
 
 
 @cache
 def _serve() -> Code:
-    """A worker's whole life."""
+    """A worker's life. Returns -1 when it is dismissed, or the caller's core if it wakes up on that."""
     k = Function(host_isa())
     pool, me = k.pointer_parameter(), k.integer_parameter()
     seat, generation = _seat(pool, me), pool + _GENERATION
@@ -104,6 +114,11 @@ def _serve() -> Code:
                 with k.when(generation.atomic_load() > seen):
                     leave_if((seat + _ASLEEP).atomic_update("xchg", 0) > 0)  # or else a release is on its way
                 _sleep(k, seat, -1)
+                if _KNOWS_CORES:
+                    core = _core(k)
+                    with k.when(core.equals((pool + _CALLERS_CORE).atomic_load()) & (core >= 0)):
+                        k.finish_with(core)
+    k.finish_with(-1)
     return k.code()
 
 
@@ -189,7 +204,12 @@ class _Crew:
             worker.start()
 
     def _serve(self, me: int) -> None:
-        _native().serve(self.address, me)
+        while (crowded := _native().serve(self.address, me)) >= 0:
+            # On a busy machine Linux keeps waking a worker beside its caller, where its spinning only harms.
+            allowed = os.sched_getaffinity(0)
+            with suppress(OSError):  # there may be no other core
+                os.sched_setaffinity(0, allowed - {crowded})
+                os.sched_setaffinity(0, allowed)
 
     def dismiss(self) -> None:
         if self.process == os.getpid():
