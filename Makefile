@@ -34,7 +34,8 @@ BENCH := .venv-bench/bin/python
 
 bench: .venv-bench/.installed
 	$(BENCH) benchmarks/make_zoo.py $(ZOO) $(RACED)
-	$(BENCH) benchmarks/race.py $(ZOO) $(RACED) | tee $(ZOO)/race.txt
+	$(BENCH) benchmarks/race.py $(ZOO) $(RACED) > $(ZOO)/race.txt
+	@cat $(ZOO)/race.txt
 	$(BENCH) benchmarks/plot.py $(ZOO)/race.svg < $(ZOO)/race.txt
 	$(BENCH) benchmarks/behaviour.py $(ZOO)
 
