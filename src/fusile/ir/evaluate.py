@@ -69,10 +69,10 @@ def compute(instruction: Instruction, operands: Sequence[Any], sizes: dict[str, 
     try:
         with np.errstate(all="ignore"):
             result = op.execute(call, *operands) if isinstance(op, ControlOp) else op.evaluate(*operands)
+            if type(instruction.shape) is Shape:
+                result = np.asarray(result, instruction.dtype)
     except OperandError as error:
         raise FusileError(f"{instruction.describe()}: {error}.{_blame(instruction.inputs[error.operand])}") from None
-    if type(instruction.shape) is Shape:
-        result = np.asarray(result, instruction.dtype)
     if op.binds:
         _bind(op.binds, instruction.shape, result, sizes)
     if aliased is None and not isinstance(op, Place):
