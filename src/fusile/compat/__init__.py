@@ -1,0 +1,17 @@
+"""Other engines' interfaces, on top of Fusile: `from fusile.compat import migraphx, onnxruntime`."""
+
+import importlib
+import sys
+import warnings
+
+__all__ = ["replace_onnxruntime"]
+
+_ONNXRUNTIME_MODULES = ("onnxruntime", "onnxruntime.capi", "onnxruntime.capi.onnxruntime_pybind11_state")
+
+
+def replace_onnxruntime() -> None:
+    """Makes `import onnxruntime` find `fusile.compat.onnxruntime` from now on, in this process."""
+    ours = {name: importlib.import_module(f"{__name__}.{name}") for name in _ONNXRUNTIME_MODULES}
+    if sys.modules.get("onnxruntime") not in (None, ours["onnxruntime"]):
+        warnings.warn("onnxruntime is imported already, and the modules that imported it keep it.", stacklevel=2)
+    sys.modules.update(ours)
