@@ -32,24 +32,29 @@ def compile(
     threads: int | None = None,
     shapes: ShapeOptions | None = None,
     outputs: Sequence[str] | None = None,
+    precision: str | None = None,
     donate: Iterable[str] = (),
+    offload_copy: bool = True,
     tune: bool = False,
 ) -> Engine:
     """Compiles a model.
 
     Args:
         model: The path or the bytes of an ONNX file, an `onnx.ModelProto`, or a `Program`.
-        target: "cpu", or "ref" for NumPy.
+        target: "cpu", "gpu", or "ref" for NumPy.
         threads: How many threads a call may use. By default, one for each core that the process may run on.
         shapes: Fixes or bounds sizes, by a dimension's name (`{"batch": 1, "sequence": Dim(max=512)}`) or by an
             input's (`{"image": [1, 3, 224, 224]}`).
         outputs: The names of the tensors to return, which may be any in the model.
+        precision: "fp16" or "bf16" rounds what products and convolutions read and write; they still sum in float32.
+            "tf32" lets a GPU's matrix units multiply float32.
         donate: The names of inputs whose arrays a call may overwrite.
+        offload_copy: On "gpu", False makes a call take and return device tensors in place of NumPy arrays.
         tune: Times the candidate blockings and algorithms of each product, and remembers the winners on disk.
     """
     if threads is not None and not (isinstance(threads, int) and 1 <= threads <= MAX_THREADS):
         raise FusileError(f"`threads` must be a number from 1 to {MAX_THREADS}, not {threads!r}.")
-    chosen = find_target(target, Options(threads=threads, tune=tune))
+    chosen = find_target(target, Options(threads=threads, tune=tune, precision=precision, offload_copy=offload_copy))
     return build_engine(open_source(model, outputs), chosen, shapes, donate)
 
 
@@ -91,7 +96,7 @@ def build_engine(
         module.donate(own if _may_start_over(module) else own | donated)
         return compile_module(target, module)
 
-    return Engine(source, with_shapes(source.inputs, shapes or {}), compile_variant)
+    return Engine(source, with_shapes(source.inputs, shapes or {}), compile_variant, target.intake)
 
 
 def _may_start_over(module: Module) -> bool:

@@ -159,7 +159,9 @@ def explain(job: Job, after: str | None, as_json: bool) -> None:
         raise NeedsExample("The model does not declare its inputs' shapes; give --shape or --input.")
     with progress("running passes"):
         module = job.source.build(inputs, {}, example).main
-        report = explaining.explain(module, find_target(job.target, Options(job.threads, job.tune)), after)
+        report = explaining.explain(
+            module, find_target(job.target, Options(job.threads, job.tune, job.precision)), after
+        )
     if as_json:
         print_json(report)
         return

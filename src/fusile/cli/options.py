@@ -18,7 +18,7 @@ from fusile.ir.dtypes import Array
 from fusile.runtime.engine import Engine
 from fusile.runtime.signature import ShapeOptions, with_shapes
 from fusile.runtime.sources import Source
-from fusile.targets import TARGETS, Options, find_target
+from fusile.targets import PRECISIONS, TARGETS, Options, find_target
 from fusile.tools.feeds import load_inputs, made_up_inputs
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")
@@ -30,6 +30,7 @@ class Job:
     target: str
     threads: int | None
     tune: bool
+    precision: str | None
     shape: Sequence[str]
     inputs: Sequence[str]
     seed: int
@@ -57,9 +58,8 @@ class Job:
     def compile(self, target: str | None = None) -> Engine:
         source, shapes = self.source, self.shapes
         with progress("importing the model") as report:
-            return build_engine(
-                source, find_target(target or self.target, Options(self.threads, self.tune, progress=report)), shapes
-            )
+            options = Options(self.threads, self.tune, None if target else self.precision, progress=report)
+            return build_engine(source, find_target(target or self.target, options), shapes)
 
 
 def _shape_option(text: str, inputs: Sequence[str]) -> tuple[str, int | Dim | list[int | Dim]]:
@@ -78,6 +78,7 @@ def takes_job(command: Callable[..., None]) -> Callable[..., None]:
     @click.option("--target", type=click.Choice(TARGETS), default=TARGETS[0], show_default=True)
     @click.option("--threads", type=click.IntRange(1, MAX_THREADS), help="By default, one for each core.")
     @click.option("--tune", is_flag=True, help="Time the candidate blockings and algorithms, and remember the winners.")
+    @click.option("--precision", type=click.Choice(PRECISIONS), help="For products and convolutions.")
     @click.option("--shape", multiple=True, metavar="NAME=SIZES", help="As batch=1, sequence=1..512 or x=1,3,224,224.")
     @click.option("-i", "--input", "inputs", multiple=True, metavar="[NAME=]FILE", help="A .npy or .npz file.")
     @click.option("--seed", type=click.IntRange(0), default=0, help="For the inputs that are made up without --input.")

@@ -27,6 +27,17 @@ class UnrankedShape(Shape):
         return super().__repr__().replace("[]", "[...]")
 
 
+class DeviceArray:
+    """A tensor in a device's memory, as far as checking a call needs it. `np.asarray` fetches its values."""
+
+    dtype: DType
+    shape: tuple[int, ...]
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+
 def checked_inputs(signature: Sequence[TensorInfo], feeds: Mapping[str, Any]) -> list[Any]:
     """The caller's values as arrays, in the signature's order."""
     if not isinstance(feeds, Mapping):
@@ -50,7 +61,9 @@ def _checked(name: str, shape: Shape, value: Any) -> Any:
         if not isinstance(value, list | tuple):
             raise FusileError(f"Input {name!r} is a sequence, so it takes a list of arrays.")
         return [_checked(name, shape.parts[0], item) for item in value]
-    array = _converted(name, shape.dtype, value)
+    array = (
+        value if isinstance(value, DeviceArray) and value.dtype == shape.dtype else _converted(name, shape.dtype, value)
+    )
     if not isinstance(shape, UnrankedShape):
         if array.ndim != shape.rank:
             raise FusileError(f"Input {name!r} has shape {list(array.shape)}, but the model takes {shape}.")

@@ -279,8 +279,9 @@ class Module:
         return instruction._next
 
     def move(self, instruction: Instruction, before: Instruction) -> None:
-        _unlink(instruction)
-        _link(instruction, before)
+        if instruction is not before:
+            _unlink(instruction)
+            _link(instruction, before)
 
     def copy(self, change: Callable[[Op], Op] = lambda op: op, sizes: Mapping[str, Size] | None = None) -> Module:
         """An independent module, with `change` applied to each operator and then `sizes` put in for their symbols.

@@ -9,6 +9,7 @@ from fusile.passes.eliminate_contiguous import eliminate_contiguous
 from fusile.passes.fold_constants import fold_constants
 from fusile.passes.fuse import fuse
 from fusile.passes.inplace import inplace
+from fusile.passes.lower_precision import lower_precision
 from fusile.passes.lowering import lowering
 from fusile.passes.merge_common import merge_common_subexpressions
 from fusile.passes.plan_memory import plan_memory
@@ -29,6 +30,7 @@ __all__ = [
     "fold_constants",
     "fuse",
     "inplace",
+    "lower_precision",
     "lowering",
     "merge_common_subexpressions",
     "plan_memory",

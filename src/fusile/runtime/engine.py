@@ -11,11 +11,11 @@ from fusile.errors import FusileError
 from fusile.ir.dtypes import STRING
 from fusile.ir.evaluate import check_guards
 from fusile.ir.guards import Guard, NeedsExample, WrongGuess
-from fusile.ir.inputs import TensorInfo, bind_sizes, checked_inputs
+from fusile.ir.inputs import DeviceArray, TensorInfo, bind_sizes, checked_inputs
 from fusile.ir.module import Module
 from fusile.ir.program import Program
 from fusile.ops.random import STREAMS, Streams
-from fusile.runtime.executable import Executable, Launch, Tracer
+from fusile.runtime.executable import Executable, Intake, Launch, Tracer
 from fusile.runtime.signature import is_ranked, optimal_sizes, seen_in
 from fusile.runtime.sources import Source
 from fusile.runtime.stream import Stream, StreamSource
@@ -51,8 +51,13 @@ class Engine:
     """A compiled model. Make one with `fusile.compile`."""
 
     def __init__(
-        self, source: Source, inputs: list[TensorInfo], compile_module: Callable[[Module], Executable]
+        self,
+        source: Source,
+        inputs: list[TensorInfo],
+        compile_module: Callable[[Module], Executable],
+        intake: Intake | None = None,
     ) -> None:
+        self._intake = intake
         self.inputs = inputs
         self.outputs = source.outputs
         self._names = [name for name, _ in inputs]
@@ -84,6 +89,8 @@ class Engine:
     def run(self, inputs: Mapping[str, Any] | None = None) -> list[Any]:
         """The model's outputs, in its order, as new arrays."""
         inputs = {} if inputs is None else inputs
+        if self._intake and isinstance(inputs, Mapping):
+            inputs = {name: self._intake(value) for name, value in inputs.items()}
         outer_streams = STREAMS.set(self._random_streams)
         try:
             # Arrays of the shapes and types of an earlier call need no other check.
@@ -111,7 +118,7 @@ class Engine:
         with self._compiling:
             if (key := tuple(pairs.items())) not in self._streamers:
                 source = StreamSource(self._source, self.inputs, pairs, self._declared_program({}))
-                self._streamers[key] = Engine(source, source.inputs, self._compile_module)
+                self._streamers[key] = Engine(source, source.inputs, self._compile_module, self._intake)
         streamer = self._streamers[key]
         assert isinstance(streamer._source, StreamSource)
         return Stream(streamer._source, streamer.run)
@@ -143,8 +150,8 @@ class Engine:
             self._variants = [variant, *(other for other in self._variants if other is not variant)][:MAX_VARIANTS]
         if len(self._launches) >= _REMEMBERED_SIZES:
             self._launches.clear()
-        if all(type(x) is np.ndarray and x.dtype != STRING for x in values):
-            self._launches[len(values), *[(np.ndarray, x.shape, x.dtype) for x in values]] = launch
+        if all((type(x) is np.ndarray or isinstance(x, DeviceArray)) and x.dtype != STRING for x in values):
+            self._launches[len(values), *[(type(x), x.shape, x.dtype) for x in values]] = launch
         return results
 
     def _run_new_variant(self, values: Sequence[Any]) -> tuple[Variant, list[Any]]:
@@ -166,6 +173,7 @@ class Engine:
                 pinned |= {name: size for name, size in suspects.items() if size <= 1} or suspects
 
     def _build(self, inputs: Sequence[TensorInfo], pinned: Mapping[str, int], values: Sequence[Any]) -> Program:
+        values = [np.asarray(x) if isinstance(x, DeviceArray) else x for x in values]  # an importer may need to look
         try:
             return self._source.build(_pinned(inputs, pinned), pinned, values)
         except WrongGuess:

@@ -18,6 +18,8 @@ class Event:
 
 
 Tracer = Callable[[Event], None]
+Intake = Callable[[Any], Any]
+"""Turns a caller's device tensor into a `DeviceArray`, and leaves any other input as it is."""
 
 
 class Launch(Protocol):

@@ -3,23 +3,37 @@
 import importlib
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Protocol
 
 from fusile.errors import FusileError
+from fusile.ir.dtypes import BFLOAT16, FLOAT16
 from fusile.ir.module import Module
+from fusile.passes.lower_precision import lower_precision
 from fusile.passes.runner import Pass, PassObserver, run_passes
-from fusile.runtime.executable import Executable
+from fusile.runtime.executable import Executable, Intake
 
 TARGETS = ("cpu", "ref")
+PRECISIONS = ("tf32", "fp16", "bf16")
 
 
 @dataclass(frozen=True)
 class Options:
     threads: int | None = None
     tune: bool = False
+    precision: str | None = None
+    offload_copy: bool = True
     validate: bool = False  # check the module after each pass
     observe: PassObserver | None = None
     progress: Callable[[str], None] = lambda activity: None
+
+    def __post_init__(self) -> None:
+        if self.precision is not None and self.precision not in PRECISIONS:
+            raise FusileError(f"There is no precision {self.precision!r}; choose from {list(PRECISIONS)}, or None.")
+
+    def precision_passes(self) -> list[Pass]:
+        narrow = {"fp16": FLOAT16, "bf16": BFLOAT16}.get(self.precision or "")
+        return [] if narrow is None else [partial(lower_precision, dtype=narrow)]
 
 
 @dataclass(frozen=True)
@@ -33,6 +47,9 @@ class Limits:
 
 class Target(Protocol):
     options: Options
+
+    @property
+    def intake(self) -> Intake | None: ...
 
     def measure_limits(self) -> Limits | None:
         """What the machine can do right now with this target's threads, where that is known."""

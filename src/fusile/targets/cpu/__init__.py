@@ -34,6 +34,8 @@ MEMORY = passes.AllocationModel(has_kernel=_gets_buffer)
 
 
 class Target:
+    intake = None
+
     def __init__(
         self, options: Options, isa: Isa | None = None, pool: Pool | None = None, choose: Planner | None = None
     ) -> None:
@@ -57,6 +59,7 @@ class Target:
             passes.rewrite_quantization,
             widen_sums,
             passes.simplify,
+            *((*narrowing, widen_sums) if (narrowing := self.options.precision_passes()) else ()),
             passes.choose_layouts,
             partial(pack_weights, isa=self.isa, threads=self.pool.threads, choose=self.choose),
             partial(passes.fuse, fusible=has_kernel),

@@ -39,12 +39,13 @@ class Interpreter:
 @dataclass
 class Target:
     options: Options
+    intake = None
 
     def measure_limits(self) -> None:
         return None
 
     def passes(self) -> list[Pass]:
-        return []
+        return self.options.precision_passes()
 
     def load(self, module: Module) -> Interpreter:
         return Interpreter(module)

@@ -1,0 +1,86 @@
+"""Running products and convolutions on 16-bit floats.
+
+Only what they read and write is narrowed. All other arithmetic stays float32, so norms, softmax, sums, masks and
+coordinates keep their range; inside a fused kernel that costs no memory traffic.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from fusile.errors import FusileError
+from fusile.ir.builtins import Literal, Parameter, Return
+from fusile.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType, as_dtype
+from fusile.ir.module import Instruction, Module
+from fusile.ops.indexing import Concat
+from fusile.ops.matmul import Contraction, MatMul
+from fusile.ops.pointwise import Convert
+from fusile.ops.views import View
+from fusile.ops.window import MaxPool
+from fusile.passes.algebra_rules import drop_idle_convert
+from fusile.passes.fold_constants import fold_constant
+from fusile.passes.forget_buffers import forget_sharing
+from fusile.passes.merge_common import merge_common_subexpressions
+from fusile.passes.rewriting import rewrite, rule
+
+
+def lower_precision(module: Module, dtype: DTypeLike, chosen: Callable[[Instruction], bool] = lambda at: True) -> None:
+    """Narrows the float32 products and convolutions that are `chosen`. Inputs and outputs keep their types.
+
+    It works best after `simplify`, which folds batch norms while the weights are still float32.
+    """
+    if (narrow := as_dtype(dtype)) not in (FLOAT16, BFLOAT16):
+        raise FusileError(f"Precision can be lowered to float16 or bfloat16, not to {narrow}.")
+
+    @rule(Contraction)
+    def narrow_operands(at: Instruction) -> Instruction | None:
+        if at.dtype != FLOAT32 or not chosen(at) or _is_outer_product(at):
+            return None
+        if any(_overflows(x, narrow) for x in at.inputs):
+            return None
+        return Convert(FLOAT32)(at.op(*map(Convert(narrow), at.inputs)))
+
+    @rule(Convert)
+    def narrow_at_the_source(at: Instruction) -> Instruction | None:
+        """Rounding commutes with operators that only choose among values."""
+        [x] = at.inputs
+        copies = isinstance(x.op, MaxPool | Concat) and not any(isinstance(r.op, Return) for r in x.readers)
+        if (at.dtype, x.dtype) != (narrow, FLOAT32) or not (copies or isinstance(x.op, View)):
+            return None
+        return x.reading(*map(at.op, x.inputs))
+
+    forget_sharing(module)
+    own = {at for at in module if isinstance(at.op, Convert)}  # the model's conversions bind no other reader
+    rewrite(module, [narrow_operands, drop_idle_convert, narrow_at_the_source, fold_constant])
+    merge_common_subexpressions(module)
+    for at in module:
+        if at.module and at.op == Convert(narrow) and at not in own:
+            _store_only_narrow(module, at)
+
+
+def _is_outer_product(at: Instruction) -> bool:
+    """It gains nothing, and it is how rotary embeddings turn positions into angles, which need all their bits."""
+    return isinstance(at.op, MatMul) and at.inputs[0].dims[-1] == 1
+
+
+def _overflows(x: Instruction, narrow: DType) -> bool:
+    while isinstance(x.op, View):
+        [x] = x.inputs
+    if not isinstance(x.op, Literal):
+        return False
+    with np.errstate(over="ignore"):
+        extremes = np.array([x.op.data.min(initial=0), x.op.data.max(initial=0)])
+        return bool((np.isinf(extremes.astype(narrow)) & np.isfinite(extremes)).any())
+
+
+def _store_only_narrow(module: Module, narrowed: Instruction) -> None:
+    """Other readers, such as a residual, widen the narrow value. Each does so itself, so that this fuses into it."""
+    [wide] = narrowed.inputs
+    if wide.dtype != FLOAT32 or isinstance(wide.op, Parameter | Literal):
+        return
+    module.move(narrowed, before=module.after(wide))
+    for reader in list(wide.readers):
+        if reader is not narrowed and not isinstance(reader.op, Return):
+            again = module.insert(Convert(FLOAT32)(narrowed), before=reader, origins=reader.origins)
+            module.set_inputs(reader, [again if x is wide else x for x in reader.inputs])
