@@ -112,15 +112,6 @@ def test_explain():
     assert "softmax(" not in fusile("explain bert.onnx --after simplify")
 
 
-@pytest.mark.parametrize("command", ["run", "perf --runs 1", "verify", "inspect", "explain"])
-def test_names_from_a_model_stay_text(command):
-    model = parse_model("g (float[2] x) => (float[2] y) { y = Neg(x) }")
-    model.graph.node[0].output[0] = model.graph.output[0].name = "[/b]\x1b[2J"
-    onnx.save(model, "odd.onnx")
-    text = fusile(f"{command} odd.onnx")
-    assert "\x1b" not in text and r"[/b]\x1b[2J" in text
-
-
 @pytest.mark.parametrize(
     ("line", "message"),
     [

@@ -10,7 +10,7 @@ import numpy as np
 from fusile.cli.display import abridged, print_json, print_table, progress
 from fusile.cli.hub import local_path
 from fusile.cli.options import Job, json_option, takes_job
-from fusile.errors import printable
+from fusile.errors import FusileError, printable
 from fusile.ir.guards import NeedsExample
 from fusile.ir.inputs import checked_inputs
 from fusile.ir.shape import Shape
@@ -148,9 +148,17 @@ def inspect(model: str, as_json: bool) -> None:
 @click.option(
     "--after", metavar="PASS", help='Print the program after this pass, or after "import".  [default: the last]'
 )
+@click.option(
+    "--html", type=click.Path(path_type=Path), help="Time the kernels, and draw them on a page in this file instead."
+)
 @json_option
-def explain(job: Job, after: str | None, as_json: bool) -> None:
+def explain(job: Job, after: str | None, html: Path | None, as_json: bool) -> None:
     """Print the program after any pass, and the kernels with their source nodes."""
+    if html:
+        if after or as_json:
+            raise FusileError("--html draws the finished program, so it takes neither --after nor --json.")
+        _draw(job, html)
+        return
     inputs = with_shapes(job.source.inputs, job.shapes)
     example = checked_inputs(inputs, job.feeds) if job.inputs else None
     if example is not None:
@@ -167,3 +175,12 @@ def explain(job: Job, after: str | None, as_json: bool) -> None:
         return
     click.echo(f"# after {report.after}, of: {', '.join(report.passes)}\n{report.program}")
     print_table(["kernel", "result", "source nodes"], (_kernel_cells(each, len(each.nodes)) for each in report.kernels))
+
+
+def _draw(job: Job, file: Path) -> None:
+    from fusile.tools.explain_page import write_page
+
+    feeds, engine = job.feeds, job.compile()
+    with progress("timing the kernels"):
+        limits = find_target(job.target, Options(job.threads)).measure_limits()
+        write_page(file, f"{job.path.name} on {job.target}", engine, feeds, limits)

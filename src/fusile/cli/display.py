@@ -20,7 +20,7 @@ _UNLIMITED_WIDTH = 10_000
 def progress(activity: str) -> Iterator[Callable[[str], None]]:
     """A spinner on standard error, if that is a terminal. Yields a function that changes its label."""
     with Console(stderr=True).status(activity) as status:
-        yield status.update
+        yield lambda label: status.update(Text(printable(label)))
 
 
 def print_json(report: Any) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from fusile.ir.dims import product, value_of
-from fusile.ir.module import Instruction
+from fusile.ir.module import Instruction, Module
 from fusile.ops.indexing import Gather
 from fusile.ops.memory import Lowered, unwrapped
 from fusile.runtime.engine import Engine
@@ -28,6 +28,8 @@ class KernelTime:
     milliseconds: float
     gflops: float
     limit_ms: float | None  # its operations at the peak rate or its bytes at the bandwidth, whichever takes longer
+    flops: int
+    bytes_moved: int
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,13 @@ class Performance:
     kernels: list[KernelTime]  # in the order in which they run
 
 
+@dataclass(frozen=True)
+class Trace:
+    module: Module  # as the passes left it
+    sizes: dict[str, int]
+    kernels: dict[Instruction, KernelTime]  # in the order in which they run
+
+
 def measure(
     engine: Engine,
     feeds: Mapping[str, Any],
@@ -47,6 +56,15 @@ def measure(
     runs: int | None = None,
     limits: Limits | None = None,
 ) -> Performance:
+    times = time_runs(engine, feeds, seconds, runs)
+    latency = {"min": min(times), **{f"p{at}": np.percentile(times, at) for at in PERCENTILES}, "max": max(times)}
+    milliseconds = {name: float(value) * 1e3 for name, value in latency.items()}
+    trace = trace_kernels(engine, feeds, limits, min(_TRACED_RUNS, len(times)))
+    memory = memory_use(trace.module, trace.sizes)
+    return Performance(len(times), milliseconds, len(times) / sum(times), memory, limits, list(trace.kernels.values()))
+
+
+def time_runs(engine: Engine, feeds: Mapping[str, Any], seconds: float, runs: int | None = None) -> list[float]:
     """Runs for about `seconds`, or else exactly `runs` times, after one run to warm up."""
     engine.run(feeds)
     times: list[float] = []
@@ -55,8 +73,11 @@ def measure(
         began = time.perf_counter()
         engine.run(feeds)
         times.append(time.perf_counter() - began)
-    latency = {"min": min(times), **{f"p{at}": np.percentile(times, at) for at in PERCENTILES}, "max": max(times)}
+    return times
 
+
+def trace_kernels(engine: Engine, feeds: Mapping[str, Any], limits: Limits | None, runs: int = _TRACED_RUNS) -> Trace:
+    """Each kernel's median time, when it runs on its own."""
     samples: dict[Instruction, list[float]] = defaultdict(list)
     sizes: dict[str, int] = {}
 
@@ -64,17 +85,15 @@ def measure(
         samples[event.instruction].append(event.seconds)
         sizes.update(event.sizes)
 
-    for _ in range(min(_TRACED_RUNS, len(times))):
+    for _ in range(runs):
         executable = engine._trace(feeds, record)
-    kernels = []
+    kernels = {}
     for at, taken in samples.items():
         median, flops = float(np.median(taken)), value_of(at.op.flops(at.shape, *at.input_shapes), sizes)
-        limit = limits.seconds_for(flops, _bytes_moved(at, sizes)) * 1e3 if limits else None
-        kernels.append(KernelTime(summarize_kernel(at, sizes), median * 1e3, flops / median / 1e9, limit))
-    milliseconds = {name: float(value) * 1e3 for name, value in latency.items()}
-    return Performance(
-        len(times), milliseconds, len(times) / sum(times), memory_use(executable.module, sizes), limits, kernels
-    )
+        moved = _bytes_moved(at, sizes)
+        limit = limits.seconds_for(flops, moved) * 1e3 if limits else None
+        kernels[at] = KernelTime(summarize_kernel(at, sizes), median * 1e3, flops / median / 1e9, limit, flops, moved)
+    return Trace(executable.module, sizes, kernels)
 
 
 def _bytes_moved(at: Instruction, sizes: Mapping[str, int]) -> int:

@@ -1,0 +1,36 @@
+"""Where each buffer lies in the arena, and during which kernels."""
+
+from bisect import bisect_left, bisect_right
+from collections import defaultdict
+from dataclasses import dataclass
+
+from fusile.ir.builtins import Allocate, Place
+from fusile.ir.dims import value_of
+from fusile.ir.module import Instruction
+from fusile.passes.aliases import Aliases
+from fusile.tools.perf import Trace
+
+
+@dataclass(frozen=True)
+class Lifetime:
+    start: int  # in bytes, with several arenas laid end to end
+    size: int
+    kernels: range  # those during which it is live
+    writers: list[int]  # the slowest first; several, if kernels work in place or fill parts of it
+
+
+def lifetimes(trace: Trace) -> list[Lifetime]:
+    aliases = Aliases.of(trace.module)
+    places = [aliases.place[at] for at in trace.kernels]
+    writers: dict[Instruction, list[int]] = defaultdict(list)
+    for index, at in sorted(enumerate(trace.kernels), key=lambda pair: -trace.kernels[pair[1]].milliseconds):
+        writers[aliases.root[at]].append(index)
+    found, bases, end = [], dict[Instruction, int](), 0
+    for at, place in aliases.place.items():
+        if isinstance(at.op, Allocate):
+            bases[at], end = end, end + value_of(at.shape.bytes, trace.sizes)
+        elif isinstance(at.op, Place) and writers[at] and (size := value_of(at.shape.bytes, trace.sizes)):
+            start = bases[at.inputs[0]] + value_of(at.op.start, trace.sizes)
+            live = range(bisect_left(places, place), bisect_right(places, aliases.last_read(at)))
+            found.append(Lifetime(start, size, live, writers[at]))
+    return found
