@@ -17,6 +17,7 @@ from fusile.ops.reduce import Reduce
 from fusile.passes.forget_buffers import forget_sharing
 
 MAX_GROUP = 64  # instructions; a longer chain gains nothing, and LLVM's time grows faster than its length
+_WIDENING_STEPS = 3  # a conversion, a zero point and a scale
 
 
 def fuse(module: Module, fusible: Callable[[Instruction], bool] = lambda at: at.shape.is_numeric) -> None:
@@ -60,7 +61,25 @@ def _with_epilogue(anchor: Instruction, free: set[Instruction], place: dict[Inst
         if not waiting:
             best = len(group)
         waiting.update(reader.readers)
-    return group[:best]
+    members = set(group[:best])
+    sides = {x for at in group[1:best] for x in at.inputs} - members
+    members.update(at for x in sides if members.issuperset(x.readers) for at in _widening(x, free))
+    return [anchor, *sorted(members - {anchor}, key=place.__getitem__)]
+
+
+def _widening(last: Instruction, free: set[Instruction]) -> list[Instruction]:
+    """The few steps by which `last` comes from a narrower tensor, such as a quantized residual, if it does."""
+    chain = [last]
+    while len(chain) <= _WIDENING_STEPS and (at := chain[-1]) in free and isinstance(at.op, Pointwise):
+        source, *others = at.inputs
+        if source.dims != at.dims or any(x.dims == at.dims and not isinstance(x.op, Literal) for x in others):
+            break
+        if source.dtype.itemsize < at.dtype.itemsize:
+            return chain
+        if len(source.readers) > 1:
+            break
+        chain.append(source)
+    return []
 
 
 def _with_producers(root: Instruction, free: set[Instruction], place: dict[Instruction, int]) -> list[Instruction]:
