@@ -50,10 +50,12 @@ SAMPLES = {
     "SimplifiedLayerNormalization": "float[2,8] float[8]",
     "com.microsoft.Attention<num_heads = 2>": "float[1,3,8] float[8,24] float[24]",
     "com.microsoft.BiasGelu": "float[2,8] float[8]",
+    "com.microsoft.DequantizeLinear": "uint8[2,8] float uint8",
     "com.microsoft.DynamicQuantizeLSTM<hidden_size = 2>": (
         "float[3,1,5] int8[1,5,8] int8[1,2,8] float[1,16] int32[1] float[1,1,2] float[1,1,2] float[1,6] "
         "float[1] int8[1] float[1] int8[1]"
     ),
+    "com.microsoft.DynamicQuantizeMatMul": "float[2,8] int8[8,4] float",
     "com.microsoft.EmbedLayerNormalization": (
         "int32[1,3] int32[1,3] float[9,8] float[4,8] float[2,8] float[8] float[8]"
     ),
@@ -63,7 +65,22 @@ SAMPLES = {
     "com.microsoft.GroupQueryAttention<num_heads = 2, kv_num_heads = 1>": (
         "float[1,1,16] float[1,1,8] float[1,1,8] float[1,1,4,8] float[1,1,4,8] int32[1] int32"
     ),
+    "com.microsoft.MatMulIntegerToFloat": "uint8[2,8] int8[8,4] float float",
+    "com.microsoft.MatMulNBits<K = 16, N = 1, block_size = 16>": "float[2,16] uint8[1,1,8] float[1]",
     "com.microsoft.MultiHeadAttention<num_heads = 2>": "float[1,3,8] float[1,3,8] float[1,3,8]",
+    "com.microsoft.QGemm": "uint8[2,8] float uint8 int8[8,4] float int8",
+    "com.microsoft.QLinearAdd": "uint8[8] float uint8 uint8[8] float uint8 float",
+    "com.microsoft.QLinearAveragePool<kernel_shape = [2]>": "uint8[1,3,8] float uint8 float",
+    "com.microsoft.QLinearConcat<axis = 0>": "float uint8 uint8[8] float uint8",
+    "com.microsoft.QLinearConv": "uint8[1,3,8] float uint8 int8[4,3,2] float int8 float uint8",
+    "com.microsoft.QLinearGlobalAveragePool": "uint8[1,3,8] float uint8 float",
+    "com.microsoft.QLinearLeakyRelu": "uint8[8] float uint8 float",
+    "com.microsoft.QLinearMul": "uint8[8] float uint8 uint8[8] float uint8 float",
+    "com.microsoft.QLinearReduceMean": "uint8[8] float uint8 float",
+    "com.microsoft.QLinearSigmoid": "uint8[8] float uint8 float",
+    "com.microsoft.QLinearSoftmax<opset = 13>": "uint8[8] float uint8 float",
+    "com.microsoft.QLinearWhere": "bool[8] uint8[8] float uint8 uint8[8] float uint8 float uint8",
+    "com.microsoft.QuantizeLinear": "float[2,8] float uint8",
     "com.microsoft.QuickGelu": "float[2,8]",
     "com.microsoft.RotaryEmbedding": "float[1,3,8] int64[1,3] float[4,2] float[4,2]",
     "com.microsoft.SimplifiedLayerNormalization": "float[2,8] float[8]",
@@ -118,7 +135,10 @@ def cases() -> Iterator[Case]:
         inputs = {f"x{index}": declared for index, declared in enumerate(types.split())}
         signature = ", ".join(f"{declared} {name}" for name, declared in inputs.items())
         header = f'<ir_version: 10, opset_import: ["": {NEWEST}, "{MICROSOFT}": 1]>'
-        yield onnx.parser.parse_model(f"{header} g ({signature}) => (y) {{ y = {node}({', '.join(inputs)}) }}"), None
+        model = onnx.parser.parse_model(f"{header} g ({signature}) => (y) {{ y = {node}({', '.join(inputs)}) }}")
+        if "MatMulNBits" in node:  # its weights must be constant
+            model.graph.initializer.append(onnx.numpy_helper.from_array(np.ones((1, 1, 8), np.uint8), "x1"))
+        yield model, None
 
 
 def lowered(model: onnx.ModelProto, example: list | None) -> Module:
