@@ -73,7 +73,7 @@ def rearrange_last(at: Instruction) -> Instruction | None:
 @rule(MatMul)
 def share_repeated_matrices(at: Instruction) -> Instruction | None:
     """Exporters copy each key and value head for the query heads of its group. The product can share them instead."""
-    a, b = at.inputs
+    a, b = at.inputs[:2]
     source, turned = b, False
     while source.inputs and source.inputs[0].shape.rank > 2 and at.op == MatMul():
         [x], rank = source.inputs[:1], source.shape.rank

@@ -8,6 +8,7 @@ import loky
 from fusile import passes
 from fusile.ir.module import Instruction, Module
 from fusile.ops.indexing import Concat
+from fusile.passes.fold_quantization import fold_quantization
 from fusile.passes.forget_buffers import forget_buffers
 from fusile.passes.runner import Pass
 from fusile.runtime.bodies import Body
@@ -19,6 +20,7 @@ from fusile.targets.cpu.codegen.memory import NATIVE_TYPES
 from fusile.targets.cpu.compiler import has_kernel
 from fusile.targets.cpu.executable import CpuExecutable
 from fusile.targets.cpu.limits import measure_limits
+from fusile.targets.cpu.pack_quantized import pack_quantized
 from fusile.targets.cpu.pack_weights import pack_weights, widen_sums
 from fusile.targets.cpu.planning import Plan, Planner, likeliest
 from fusile.targets.cpu.pool import Pool
@@ -56,11 +58,13 @@ class Target:
         return [
             forget_buffers,
             passes.specialize,
-            passes.rewrite_quantization,
             widen_sums,
+            fold_quantization,
+            passes.rewrite_quantization,
             passes.simplify,
             *((*narrowing, widen_sums) if (narrowing := self.options.precision_passes()) else ()),
             passes.choose_layouts,
+            partial(pack_quantized, isa=self.isa, threads=self.pool.threads, choose=self.choose),
             partial(pack_weights, isa=self.isa, threads=self.pool.threads, choose=self.choose),
             partial(passes.fuse, fusible=has_kernel),
             fuse_attention,

@@ -1,7 +1,5 @@
 """Putting matrix products and convolutions into the forms that have kernels."""
 
-from typing import Any
-
 import numpy as np
 
 from fusile.ir.builtins import Literal
@@ -62,7 +60,7 @@ def pack_weights(module: Module, isa: Isa, threads: int = 1, choose: Planner = l
         if is_depthwise(at):
             return _with_channel_vectors(at)
         plan, (x, weights) = choose(at, plans_for(at, isa, threads)), at.inputs
-        blocks: Any = {"block_rows": plan.rows, "block_panels": plan.panels, "block_depth": plan.depth}
+        blocks = plan.blocks
         if isinstance(op := at.op, MatMul):
             if _known(weights) is None and typical(at.dims[-2]) <= _DIRECT_ROWS:
                 scale, weights = _without_scale(weights)
@@ -92,7 +90,7 @@ def pack_weights(module: Module, isa: Isa, threads: int = 1, choose: Planner = l
             window=tuple(window),
             filters=filters,
             **blocks,
-        )(with_channels_last(_padded(x, op)), panels(Transpose((0, 2, 1))(by_group)))
+        )(with_channels_last(padded(x, op, Literal(np.zeros((), x.dtype))())), panels(Transpose((0, 2, 1))(by_group)))
 
     rewrite(module, [pack])
 
@@ -137,11 +135,10 @@ def _narrowest(weights: Array) -> Array:
     return weights
 
 
-def _padded(x: Instruction, op: Convolution) -> Instruction:
+def padded(x: Instruction, op: Convolution, zero: Instruction) -> Instruction:
     """By concatenation, so that the producer can write straight into the padded buffer."""
     rank = len(op.strides)
     for axis in reversed(range(2, 2 + rank)):
-        zero = Literal(np.zeros((), x.dtype))()
         before, after = (
             [Broadcast((*x.dims[:axis], pad, *x.dims[axis + 1 :]))(zero)] * (pad != 0)
             for pad in op.pads[axis - 2 :: rank]
@@ -151,10 +148,10 @@ def _padded(x: Instruction, op: Convolution) -> Instruction:
 
 
 def _with_channel_vectors(at: Instruction) -> Instruction | None:
-    x, weights = at.inputs
+    x, weights, *others = at.inputs
     if weights.shape.strides[0] == 1:
         return None
     order = (*range(1, weights.shape.rank), 0)
     if (data := _known(weights)) is None:
-        return at.op(x, Layout(order)(weights))
-    return at.op(x, Transpose(inverse_order(order))(Literal(data.transpose(order))()))
+        return at.op(x, Layout(order)(weights), *others)
+    return at.op(x, Transpose(inverse_order(order))(Literal(data.transpose(order))()), *others)

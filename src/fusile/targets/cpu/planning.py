@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from math import ceil
+from typing import Any
 
 import numpy as np
 
@@ -10,8 +11,10 @@ from fusile.ir.builtins import Literal
 from fusile.ir.dims import Expr, product, typical
 from fusile.ir.dtypes import FLOAT32
 from fusile.ir.module import Instruction
+from fusile.ops.quantized_products import IntegerConvolution, IntegerMatMul
 from fusile.ops.window import Convolution
 from fusile.targets.cpu import winograd
+from fusile.targets.cpu.codegen.dots import WORD
 from fusile.targets.cpu.codegen.isa import Isa
 from fusile.targets.cpu.kernels.tile import tile_for
 
@@ -36,6 +39,11 @@ class Plan:
     depth: int = 0  # of a piece
     winograd: int = 0  # the size of its tiles, if that algorithm is used
     tasks: int = 0  # the fewest that Winograd makes
+
+    @property
+    def blocks(self) -> dict[str, Any]:
+        """As the attributes of a `Blocked` operator."""
+        return {"block_rows": self.rows, "block_panels": self.panels, "block_depth": self.depth}
 
 
 Planner = Callable[[Instruction, list[Plan]], Plan]
@@ -72,6 +80,8 @@ class _Sizes:
 def plans_for(at: Instruction, isa: Isa, threads: int) -> list[Plan]:
     """For a matmul or a convolution that is not depthwise. The first is the best guess; tuning tries the others."""
     sizes = _Sizes.of(at)
+    if isinstance(at.op, IntegerMatMul | IntegerConvolution):
+        sizes = replace(sizes, depth=ceil(sizes.depth / WORD))
     direct = _blocks(at, sizes, isa, threads)
     ranked = [(sizes.depth * sizes.columns * max(sizes.rows, _FETCH), direct)]
     if _suits_winograd(at):

@@ -24,6 +24,10 @@ class Isa:
     def is_x86(self) -> bool:
         return self.triple.startswith("x86")
 
+    def has(self, feature: str) -> bool:
+        """By LLVM's name for it."""
+        return f"+{feature}" in self.features.split(",")
+
     def lanes(self, dtype: DType) -> int:
         """Narrow types count as 32 bits, since kernels mix them with float32."""
         return self.vector_bytes // max(working_type(dtype).itemsize, 4)

@@ -212,7 +212,9 @@ class Value:
         return result._make(f"freeze {result}") if opcode in ("fptosi", "fptoui") else result
 
     def bitcast(self, dtype: DType) -> Value:
-        return self._make(f"bitcast {self} to {type_name(dtype, self.lanes)}", dtype)
+        """The same bits, in as many lanes of `dtype` as they fill."""
+        lanes = self.lanes * self.dtype.itemsize // dtype.itemsize
+        return self._make(f"bitcast {self} to {type_name(dtype, lanes)}", dtype, lanes)
 
     def lane(self, index: int) -> Value:
         return self if self.lanes == 1 else self._make(f"extractelement {self}, i32 {index}", lanes=1)

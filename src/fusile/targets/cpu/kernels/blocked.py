@@ -48,7 +48,8 @@ class Split:
 
 
 @dataclass(frozen=True)
-class _Task:
+class Task:
+    batch: list[Value]
     a: Pointer
     b: Tensor
     result: Epilogue
@@ -69,8 +70,9 @@ class BlockedProduct:
 
     def __init__(self, k: Kernel, op: Blocked, result: Epilogue, a: Tensor, b: Tensor, batch_axes: int) -> None:
         self.k, self.op, self.a, self.b, self.tile = k, op, a, b, tile_for(k.isa, a.dtype)
-        self.batch, self.depth, self.columns = b.dims[:batch_axes], b.dims[-2], result.result.dims[-1]
+        self.batch, self.columns = b.dims[:batch_axes], result.result.dims[-1]
         row_axes = range(batch_axes, len(result.result.dims) - 1)
+        self.depth = product(a.dims[row_axes.stop :])
         self.row_dims, [self.row_strides] = merge_axes([a.shape], row_axes)
         self.rows = product(self.row_dims)
         self.result_rows, merged = merge_axes([x.shape for x in result.tensors], row_axes)
@@ -117,7 +119,8 @@ class BlockedProduct:
                 index = zip(k.unravel(first + row, self.row_dims), self.row_strides, strict=True)
                 self.offsets[(row,)] = sum((at * stride for at, stride in index), k.index(0))
             then = (by_columns & (row_block + 1 < down)).select(*panels)
-            task = _Task(
+            task = Task(
+                batch,
                 self.a.at(*batch).pointer,
                 self.b.at(*batch),
                 self.result.map(lambda x: x.at(*batch)),
@@ -136,14 +139,14 @@ class BlockedProduct:
                 self._multiply(task, inlined)
             self._finish(task, inlined)
 
-    def _multiply_row(self, task: _Task) -> None:
+    def _multiply_row(self, task: Task) -> None:
         k, a = self.k, task.a + self.offsets[(0,)]
         routine = row_routine(k.isa, a.dtype, task.b.dtype)
         with k.loop(task.last, start=task.first, step=STREAMS) as panel:
             sums, count = self.sums.at(panel - task.first).pointer, task.last - panel
             k.invoke(routine, a, self.depth, count, task.b.at(panel).pointer, sums, self.sums.shape.strides[0])
 
-    def _multiply(self, task: _Task, inlined: Value) -> None:
+    def _multiply(self, task: Task, inlined: Value) -> None:
         k, tile, done = self.k, self.tile, self.k.var(0)
         if not isinstance(self.depth, int) or not self.depth:
             with k.when(k.index(self.depth).equals(0)), k.nest([task.last - task.first, task.rows]) as (panel, row):
@@ -155,19 +158,22 @@ class BlockedProduct:
             covered = length * self.taps[0]
             with k.loop(task.last, start=task.first) as panel:
                 right, ahead = self._piece(task, panel, done.value, covered)
-                tiles = (task.rows + (tile.rows - 1)) // tile.rows
-                piece = Piece(left, right, length, *self.taps, ahead).shared_among(tiles)
-                if self.inlines:
-                    self._inline(task, piece, panel, inlined)
-                with k.loop(tiles, start=inlined // tile.rows) as at:
-                    row = at * tile.rows
-                    sums = self.sums.at(panel - task.first, row)
-                    call_tile(
-                        k, piece(at), (task.rows - row).at_most(tile.rows), self.offsets.at(row), sums, done.value
-                    )
+                self._add_piece(task, Piece(left, right, length, *self.taps, ahead), panel, done.value, inlined)
             done.value += covered
 
-    def _piece(self, task: _Task, panel: Value, start: Value, length: Value) -> tuple[Pointer, Pointer | None]:
+    def _add_piece(self, task: Task, whole: Piece, panel: Value, done: Value, inlined: Value) -> None:
+        """For all rows of the task. The sums hold `done` steps of the depth so far."""
+        k, tile = self.k, self.tile
+        tiles = (task.rows + (tile.rows - 1)) // tile.rows
+        piece = whole.shared_among(tiles)
+        if self.inlines:
+            self._inline(task, piece, panel, inlined)
+        with k.loop(tiles, start=inlined // tile.rows) as at:
+            row = at * tile.rows
+            sums = self.sums.at(panel - task.first, row)
+            call_tile(k, piece(at), (task.rows - row).at_most(tile.rows), self.offsets.at(row), sums, done)
+
+    def _piece(self, task: Task, panel: Value, start: Value, length: Value) -> tuple[Pointer, Pointer | None]:
         """A piece of a panel, and the one to prefetch: of the next panel, deeper in the first, or of the next task."""
         if isinstance(self.op, DirectMatMul):
             width = self.tile.columns
@@ -180,7 +186,7 @@ class BlockedProduct:
             onward.select(panel + 1, deeper.select(task.first, task.then)), following
         ).pointer
 
-    def _inline(self, task: _Task, piece: Callable[[Value], Piece], panel: Value, rows: Value) -> None:
+    def _inline(self, task: Task, piece: Callable[[Value], Piece], panel: Value, rows: Value) -> None:
         k, tile, column = self.k, self.tile, panel * self.tile.columns
         whole = column + tile.columns <= self.columns
         for width, applies in ((tile.columns, whole), (self.columns % tile.columns, ~whole)):
@@ -203,7 +209,7 @@ class BlockedProduct:
                         with k.masked(mask):
                             task.result[*index, Lanes(column + start, tile.lanes)] = total
 
-    def _warm(self, task: _Task, row: Value, column: Value) -> None:
+    def _warm(self, task: Task, row: Value, column: Value) -> None:
         """Prefetches a tile's lines of the result and of residuals, so that its epilogue does not wait for them."""
         for x in task.result.tensors:
             if len(x.dims) == 2 and x.shape.strides[0] != 0 and x.shape.strides[1] == 1:
@@ -213,7 +219,7 @@ class BlockedProduct:
                 ):
                     (corner + (x.shape.strides[0] * step + line)).prefetch()
 
-    def _finish(self, task: _Task, start: Value) -> None:
+    def _finish(self, task: Task, start: Value) -> None:
         k, width = self.k, self.tile.columns
         first, last = task.first * width, (task.last * width).at_most(self.columns)
         with k.loop(task.rows, start=start) as row:

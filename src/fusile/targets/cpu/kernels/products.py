@@ -37,7 +37,11 @@ def _split(x: Tensor, repeat: Size) -> Tensor:
 
 @kernel(PackedConvolution)
 def convolution(k: Kernel, op: PackedConvolution, result: Epilogue, x: Tensor, panels: Tensor) -> None:
-    """The windows are a strided view of the padded input: a row for each pixel, with no copy."""
+    BlockedProduct(k, op, *as_matrices(op, result, x), panels, 1).write()
+
+
+def as_matrices(op: PackedConvolution, result: Epilogue, x: Tensor) -> tuple[Epilogue, Tensor]:
+    """The windows are a strided view of the padded input: for each group a row for each pixel, with no copy."""
     batch, filters, *positions = result.result.dims
     to_next, to_channel, *steps = x.shape.strides
     channels = x.dims[1] // op.groups
@@ -51,4 +55,4 @@ def convolution(k: Kernel, op: PackedConvolution, result: Epilogue, x: Tensor, p
         share = filters // op.groups
         return y.viewed(Shape(y.dtype, (*dims, share), (channel * share, image, *pixel, channel)))
 
-    BlockedProduct(k, op, result.map(by_group), x.viewed(windows), panels, 1).write()
+    return result.map(by_group), x.viewed(windows)

@@ -4,6 +4,8 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 
 from fusile.ir.dims import Size, at_most, ceil_divide, product
+from fusile.ir.dtypes import INT32
+from fusile.ops.quantized_products import IntegerConvolution
 from fusile.ops.reduce import neutral_element
 from fusile.ops.window import Convolution, Pool, Windowed
 from fusile.targets.cpu.codegen.function import Variable
@@ -40,12 +42,32 @@ def depthwise(k: Kernel, op: Convolution, result: Epilogue, x: Tensor, weights: 
     _Slider(k, op, weights.dims[2:], x, 0, step_at).write(result)
 
 
+@kernel(IntegerConvolution)
+def integer_depthwise(
+    k: Kernel, op: IntegerConvolution, result: Epilogue, x: Tensor, weights: Tensor, zero: Tensor
+) -> None:
+    centre = zero[()].convert(INT32)
+
+    def step_at(channels: Lanes, tap: Sequence[Operand]) -> Step:
+        weight = weights[channels, 0, *tap].convert(INT32)
+        return lambda total, element: element.multiply_add(weight, total)
+
+    _Slider(k, op, weights.dims[2:], x, 0, step_at, lambda level: level.convert(INT32) - centre).write(result)
+
+
 class _Slider:
     def __init__(
-        self, k: Kernel, op: Windowed, window: Sequence[Size], x: Tensor, neutral: float, step_at: StepAt
+        self,
+        k: Kernel,
+        op: Windowed,
+        window: Sequence[Size],
+        x: Tensor,
+        neutral: float,
+        step_at: StepAt,
+        decode: Callable[[Value], Value] = lambda element: element,
     ) -> None:
         self.k, self.op, self.window, self.x, self.step_at = k, op, window, x, step_at
-        self.neutral = k.constant(neutral, x.dtype)
+        self.decode, self.neutral = decode, decode(k.constant(0, x.dtype)).like(neutral)
         *self.lines, self.width = op.positions(x.dims[2:], window)
         self.pixels = _PIXELS[0]
         if isinstance(width := self.width, int):
@@ -102,9 +124,9 @@ class _Slider:
             column = start + (shift - pad)
             furthest = (self.blocks - 1) * self.pixels * stride + slack + shift - pad
             if at_most(pad, shift) and at_most(furthest + 1, size):
-                element = self.x[*row, column]
+                element = self.decode(self.x[*row, column])
             else:
                 inside = (column >= 0) & (column < size)
-                element = inside.select(self.x[*row, inside.select(column, 0)], self.neutral)
+                element = inside.select(self.decode(self.x[*row, inside.select(column, 0)]), self.neutral)
             for total, step in uses[shift]:
                 total.value = step(total.value, element)
