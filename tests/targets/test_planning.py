@@ -100,13 +100,22 @@ OTHER_FAMILIES = """g (float[n, 40] x, int64[n, 2] at, float[300, 40] many)
 }"""
 
 
+QUANTIZED_FAMILIES = """g (uint8[n, 32, 9, 20] x, float[m, 20] real) => (a, b, c, d) <float s = {0.5}> {
+    a = MatMulInteger(x, matrix)
+    b = ConvInteger(x, dense)
+    c = ConvInteger<group = 32>(x, depthwise)
+    weights = DequantizeLinear(matrix, s)
+    d = MatMul(real, weights)
+}"""
+QUANTIZED_WEIGHTS = {"matrix": (20, 20), "dense": (4, 32, 3, 3), "depthwise": (32, 1, 3, 3)}
+
+
 @pytest.mark.parametrize("name", OTHER_PROCESSORS)
 def test_every_kernel_family_compiles_for_other_processors(name):
     isa, codes = OTHER_PROCESSORS[name], {}
-    modules = [
-        fusile.parse_onnx(model).main
-        for model in (*(make().model for make in NETWORKS.values()), parse_model(OTHER_FAMILIES))
-    ]
+    weights = {name: np.ones(dims, np.int8) for name, dims in QUANTIZED_WEIGHTS.items()}
+    others = parse_model(OTHER_FAMILIES), parse_model(QUANTIZED_FAMILIES, weights=weights)
+    modules = [fusile.parse_onnx(model).main for model in (*(make().model for make in NETWORKS.values()), *others)]
     modules += [
         convolution(64, 28).module,
         program("main(x: f32[n, 9]):\n return cumulative_product(x, axis=0), cumulative_log_sum_exp(x, axis=1)").main,
