@@ -24,6 +24,7 @@ from fusile.targets.cpu.pack_quantized import pack_quantized
 from fusile.targets.cpu.pack_weights import pack_weights, widen_sums
 from fusile.targets.cpu.planning import Plan, Planner, likeliest
 from fusile.targets.cpu.pool import Pool
+from fusile.targets.cpu.requantize import merge_scales, round_to_bytes
 from fusile.targets.cpu.tuning import Tuner
 
 
@@ -60,9 +61,11 @@ class Target:
             passes.specialize,
             widen_sums,
             fold_quantization,
+            round_to_bytes,
             passes.rewrite_quantization,
             passes.simplify,
             *((*narrowing, widen_sums) if (narrowing := self.options.precision_passes()) else ()),
+            merge_scales,
             passes.choose_layouts,
             partial(pack_quantized, isa=self.isa, threads=self.pool.threads, choose=self.choose),
             partial(pack_weights, isa=self.isa, threads=self.pool.threads, choose=self.choose),

@@ -5,9 +5,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from fusile.ir.dims import Size
-from fusile.ir.dtypes import FLOAT64, INT32, INT64, Array
+from fusile.ir.dtypes import FLOAT64, INT32, INT64, Array, DType
 from fusile.ir.shape import Shape
 from fusile.ops.matmul import MatMul
+from fusile.ops.pointwise import Binary
+from fusile.ops.quantize import QuantizeLinear
 from fusile.ops.quantized_products import DequantizingMatMul, retyped
 from fusile.ops.views import inverse_order
 from fusile.ops.window import channels_last
@@ -90,3 +92,13 @@ class PackedDequantizingMatMul(Blocked, name="packed_dequantizing_matmul"):
 
     def accepts(self, a: Shape, *panels: Shape) -> bool:
         return a.strides[-1] == 1
+
+
+class RoundToByte(Binary, name="round_to_byte"):
+    """`round_to_byte(steps, zero)`: `quantizelinear` with a scale of 1, to int8 or uint8."""
+
+    def result_type(self, steps: Shape, zero: Shape) -> DType:
+        return zero.dtype
+
+    def evaluate(self, steps: Array, zero: Array) -> Array:
+        return QuantizeLinear().evaluate(steps, np.ones((), steps.dtype), zero)

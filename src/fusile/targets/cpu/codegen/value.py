@@ -211,6 +211,11 @@ class Value:
         result = self._make(f"{opcode} {self} to {type_name(dtype, self.lanes)}", dtype)
         return result._make(f"freeze {result}") if opcode in ("fptosi", "fptoui") else result
 
+    def nearest_integer(self) -> Value:
+        """As an int32, in whose range it must be. Halves go to the even neighbour."""
+        name = f"llvm.lrint.{type_suffix(INT32, self.lanes)}.{type_suffix(self.dtype, self.lanes)}"
+        return Value(self.function, self.function.call(name, [self], type_name(INT32, self.lanes)), INT32, self.lanes)
+
     def bitcast(self, dtype: DType) -> Value:
         """The same bits, in as many lanes of `dtype` as they fill."""
         lanes = self.lanes * self.dtype.itemsize // dtype.itemsize

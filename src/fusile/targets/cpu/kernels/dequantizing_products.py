@@ -83,8 +83,8 @@ def _row_routine(isa: Isa, depth: int, group: int, per_byte: int, types: tuple[D
                 (pointer + (number + groups) * (_STREAMS * width) + element).prefetch()
         partial, first = [k.var(nothing) for _ in cells], number * (group // per_byte)
         with k.loop((first + group // per_byte).at_most(lines), start=first) as line:
-            for byte in range(0, _STREAMS * width, CACHE_LINE):
-                (levels + (line + lines) * (_STREAMS * width) + byte).prefetch()
+            for following in range(_STREAMS, 2 * _STREAMS):  # memory yields more to several streams than to one
+                (levels + line * width + following * lines * width).prefetch()
             factors = [a[line * per_byte + step] for step in range(per_byte)]
             for (stream, column), centre, total in zip(cells, centres, partial, strict=True):
                 stored = (levels + stream * (lines * width) + line * width + column).load(lanes)

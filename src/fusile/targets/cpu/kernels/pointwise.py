@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from typing import Any
 
 from fusile.ir.builtins import Literal
-from fusile.ir.dtypes import working_type
+from fusile.ir.dtypes import INT32, finite_range, working_type
 from fusile.ir.module import Instruction, ancestors
 from fusile.ir.op import Op
 from fusile.ops import pointwise
@@ -14,6 +14,7 @@ from fusile.targets.cpu.codegen.function import Function
 from fusile.targets.cpu.codegen.memory import rounded_to
 from fusile.targets.cpu.codegen.tensor import Index, Tensor
 from fusile.targets.cpu.codegen.value import Value
+from fusile.targets.cpu.quantized_ops import RoundToByte
 
 
 def _divide(a: Value, b: Value) -> Value:
@@ -54,6 +55,12 @@ def _minimum(a: Value, b: Value) -> Value:
 
 def _sigmoid(x: Value) -> Value:
     return 1 / (1 + mathlib.exp(-x))
+
+
+def _round_to_byte(steps: Value, zero: Value) -> Value:
+    """NaN gives the lowest byte."""
+    low, high = (limit - zero.convert(steps.dtype) for limit in finite_range(zero.dtype))
+    return (steps > low).select(steps, low).at_most(high).nearest_integer() + zero.convert(INT32)
 
 
 # The result is converted to the instruction's type afterwards.
@@ -100,6 +107,7 @@ EMITTERS: dict[type[Op], Callable[..., Value]] = {
     pointwise.Tanh: mathlib.tanh,
     pointwise.Erf: mathlib.erf,
     pointwise.Sigmoid: _sigmoid,
+    RoundToByte: _round_to_byte,
 }
 
 
