@@ -24,7 +24,7 @@ from fusile.targets.cpu.pack_quantized import pack_quantized
 from fusile.targets.cpu.pack_weights import pack_weights, widen_sums
 from fusile.targets.cpu.planning import Plan, Planner, likeliest
 from fusile.targets.cpu.pool import Pool
-from fusile.targets.cpu.requantize import merge_scales, round_to_bytes
+from fusile.targets.cpu.requantize import merge_scales, round_to_bytes, skip_unstored_bytes
 from fusile.targets.cpu.tuning import Tuner
 
 
@@ -70,6 +70,7 @@ class Target:
             partial(pack_quantized, isa=self.isa, threads=self.pool.threads, choose=self.choose),
             partial(pack_weights, isa=self.isa, threads=self.pool.threads, choose=self.choose),
             partial(passes.fuse, fusible=has_kernel),
+            skip_unstored_bytes,
             fuse_attention,
             passes.auto_contiguous,
             partial(passes.lowering, model=MEMORY),

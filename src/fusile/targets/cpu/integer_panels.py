@@ -15,7 +15,8 @@ from fusile.targets.cpu.packed_ops import Pack
 
 NO_PLACE = -1
 _BUDGET = np.iinfo(INT16).max // np.iinfo(UINT8).max  # for the weights of one sign whose products meet in 16 bits
-_CHAINED_COST = 0.78  # of a line, when two share the instruction that widens their sums
+_LINE_COSTS = {1: 1.0, 2: 0.78}  # by the length of a chain, whose lines share the widening of their sums
+_SAMPLED_LINES = 4096  # to choose that length
 _SPILL_COST = 1.25
 _ROOM_STEPS = 8  # spills get room in eighths of the depth, so that like layers have one shape and share a kernel
 
@@ -31,8 +32,9 @@ class IntegerPanels:
         """From int16[groups, bytes of depth, columns]. A chain starts anew after each `run` lines."""
         panels = Pack(width).evaluate(weights)
         lines = np.ascontiguousarray(panels).reshape(-1, run, WORD, width)
-        options = [_Spilled.of(lines, chain, dot) for chain in ((1, 2) if dot is Dot.PAIRS else (1,))]
-        best = min(options, key=lambda option: option.cost)
+        sample = lines[:: len(lines) * run // _SAMPLED_LINES + 1]
+        chains = _LINE_COSTS if dot is Dot.PAIRS else (1,)
+        best = _Spilled.of(lines, min(chains, key=lambda chain: _Spilled.of(sample, chain, dot).cost), dot)
         stack, depth = panels.shape[:2], panels.shape[2] // WORD
         lines, places = (x.reshape(*stack, *x.shape[1:]) for x in best.arranged(depth))
         return IntegerPanels(lines, places, best.chain)
@@ -66,7 +68,7 @@ class _Spilled:
 
     @property
     def cost(self) -> float:
-        return len(self.kept) * (_CHAINED_COST if self.chain > 1 else 1) + len(self.spills) * _SPILL_COST
+        return len(self.kept) * _LINE_COSTS[self.chain] + len(self.spills) * _SPILL_COST
 
     def arranged(self, depth: int) -> tuple[Array, Array]:
         """The lines and the places of each panel."""

@@ -1,11 +1,14 @@
 """A short way from integer sums to the next layer's bytes. In a shallow product it takes as long as the sums."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from fusile.ir.builtins import Literal
-from fusile.ir.dtypes import FLOAT32, INT8, UINT8, Array, is_integer
+from fusile.ir.dtypes import FLOAT32, INT8, UINT8, Array, finite_range, is_integer
 from fusile.ir.module import Instruction, Module
-from fusile.ops.pointwise import Add, Clip, Convert, Div, Mul, Relu, Sub
+from fusile.ops.fused import Fused
+from fusile.ops.pointwise import Add, Clip, Convert, Div, Mul, Relu, Round, Sub
 from fusile.ops.quantize import QuantizeLinear
 from fusile.passes.rewriting import rewrite, rule, scalar_value
 from fusile.targets.cpu.quantized_ops import RoundToByte
@@ -61,3 +64,27 @@ def _merge_scales(at: Instruction) -> Instruction | None:
 def merge_scales(module: Module) -> None:
     """The scale of a result joins the constants that made it of integers, as in ONNX's own QLinear operators."""
     rewrite(module, [_merge_scales])
+
+
+@rule(Sub)
+def _stay_float(at: Instruction) -> Instruction | None:
+    match at.inputs:
+        case [Instruction(Convert(), [Instruction(RoundToByte(), [steps, added])]), taken] if at.dtype == steps.dtype:
+            if (zero := scalar_value(added)) is not None and zero == scalar_value(taken) and steps.dims == at.dims:
+                low, high = (Literal(np.array(limit - int(zero), at.dtype))() for limit in finite_range(added.dtype))
+                return Round()(Clip()(steps, low, high))
+    return None
+
+
+@rule(Fused)
+def _skip_bytes(at: Instruction) -> Instruction | None:
+    assert isinstance(at.op, Fused)
+    if not any(isinstance(step.op, RoundToByte) for step in at.op.body):
+        return None
+    body = at.op.body.copy()
+    return replace(at.op, body=body)(*at.inputs) if rewrite(body, [_stay_float]) else None
+
+
+def skip_unstored_bytes(module: Module) -> None:
+    """A Q/DQ pair that has ended up inside one kernel only has to round."""
+    rewrite(module, [_skip_bytes])

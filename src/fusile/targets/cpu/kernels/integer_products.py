@@ -131,8 +131,8 @@ class _Strip:
                 (self.ahead + self.fetched.value).prefetch()
                 self.fetched.value += self.pace
                 add_lines(offset + p, lines + p * width, self.chain)
-            with k.when(chained < depth):
-                add_lines(offset + chained, lines + chained * width, 1)
+            with k.loop(depth, start=chained) as p:
+                add_lines(offset + p, lines + p * width, 1)
         with k.loop(self.spills) as spill:
             add_lines(self.spill_offsets[spill], self.spill_lines + spill * width, 1)
         for place, total in cells:
