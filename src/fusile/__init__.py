@@ -9,6 +9,7 @@ from fusile.ir.program import Program
 from fusile.ir.shape import Shape
 from fusile.ops.custom import CustomOp, register_op
 from fusile.runtime.engine import Engine
+from fusile.tools.quantize import quantize
 
 __all__ = [
     "CustomOp",
@@ -21,5 +22,6 @@ __all__ = [
     "make_op",
     "parse_onnx",
     "passes",
+    "quantize",
     "register_op",
 ]

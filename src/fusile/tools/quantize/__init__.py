@@ -1,0 +1,149 @@
+"""Quantizing a model, and saying what that cost."""
+
+from collections.abc import Collection, Iterable, Sequence
+from numbers import Real
+
+from fusile.api import OnnxModel, open_source
+from fusile.errors import FusileError
+from fusile.ir.guards import NeedsExample
+from fusile.ir.inputs import TensorInfo
+from fusile.ir.module import Module
+from fusile.ir.program import Program
+from fusile.passes import run_passes, simplify
+from fusile.passes.forget_buffers import forget_buffers
+from fusile.runtime.signature import ShapeOptions, is_ranked, seen_in, with_shapes
+from fusile.runtime.sources import Source
+from fusile.targets import Options, find_target
+from fusile.tools.quantize.calibration import calibrate
+from fusile.tools.quantize.layers import OPERATORS, Layer
+from fusile.tools.quantize.measuring import Judge, fewest_to_keep, layer_errors, sensitivities
+from fusile.tools.quantize.recipe import Recipe
+from fusile.tools.quantize.report import LayerReport, Report, stored_bytes
+from fusile.tools.quantize.runner import Runner, running_on
+from fusile.tools.quantize.samples import Sample, Samples, checked_samples
+from fusile.tools.quantize.variants import tapped
+
+
+class QuantizedProgram(Program):
+    """A program like any other, with the report on how it came to be."""
+
+    def __init__(self, main: Module, report: Report) -> None:
+        super().__init__(main)
+        self.report = report
+
+
+def quantize(
+    model: "OnnxModel | Program",
+    mode: str = "int8",
+    *,
+    calibration: Iterable[Sample] | None = None,
+    held_out: Iterable[Sample] | None = None,
+    max_error: float | None = None,
+    percentile: float = 100,
+    group_size: int | None = None,
+    operators: Collection[str] = OPERATORS,
+    exclude: Collection[str] = (),
+    shapes: ShapeOptions | None = None,
+    outputs: Sequence[str] | None = None,
+    target: str = "cpu",
+    progress: bool = True,
+) -> QuantizedProgram:
+    """A new program with the model's layers quantized. Its `report` says what that cost.
+
+    Args:
+        model: What `compile` takes. It is left as it is.
+        mode: "int8", "int8-dynamic", "int8-weights", "int4-weights", "fp8", "fp16" or "bf16".
+        calibration: Samples, each a dict of inputs. "int8" and "fp8" need them for the ranges of their inputs.
+        held_out: Samples on which to measure errors. Without them, those for calibration serve.
+        max_error: The most sensitive layers stay in float until |y - y0| / |y0| is within this, for each output on
+            each held-out sample. Without `held_out`, a quarter of the calibration samples is held out.
+        percentile: A range ends where this percentage of the values lies on its inner side. 100 is min-max.
+        group_size: How many weights share a scale: by default 32 in "int4-weights", and a channel in "int8-weights".
+        operators: Which of "convolution", "matmul" and "gather" to quantize.
+        exclude: The names of layers to leave in float, as the report gives them.
+        shapes, outputs: As for `compile`.
+        target: Where the samples run. The program may then be compiled for any target.
+        progress: Shows a bar, if standard error is a terminal.
+    """
+    recipe = Recipe(mode, percentile, group_size, operators, exclude)
+    if recipe.calibrates and calibration is None:
+        raise FusileError(f"The mode {mode} needs calibration data. int8-dynamic and int8-weights need none.")
+    if max_error is not None and not (isinstance(max_error, Real) and max_error > 0):
+        raise FusileError(f"`max_error` must be a positive number, such as 0.02 for 2%, not {max_error!r}.")
+    with running_on(find_target(target, Options()), progress) as runner:
+        source = open_source(model, outputs)
+        inputs = with_shapes(source.inputs, shapes or {})
+        samples = Samples(
+            checked_samples("calibration", calibration, inputs), checked_samples("held-out", held_out, inputs)
+        )
+        if max_error is not None:
+            samples = samples.with_some_held_out()
+        return _quantize(_float_program(source, inputs, samples), recipe, samples, max_error, runner)
+
+
+def _float_program(source: Source, inputs: Sequence[TensorInfo], samples: Samples) -> Program:
+    """With batch norms folded, and weights as plain literals. A sample tells what the model does not declare."""
+    example = list(samples.for_fitting[0].values()) if samples.for_fitting else None
+    if example is not None:
+        inputs = seen_in(inputs, example, split_names=not source.trusts_names)
+    if unranked := [name for name, shape in inputs if not is_ranked(shape)]:
+        raise FusileError(f"The model does not declare the shape of {unranked}; give it in `shapes`, or give samples.")
+    try:
+        program = source.build(inputs, {}, None)
+    except NeedsExample:
+        if example is None:
+            raise
+        program = source.build(inputs, {}, example)
+    run_passes(program.main, [forget_buffers, simplify])
+    return program
+
+
+def _quantize(
+    original: Program, recipe: Recipe, samples: Samples, max_error: float | None, runner: Runner
+) -> QuantizedProgram:
+    module, layers = original.main, recipe.layers(original.main)
+    seen = calibrate(module, layers, samples.calibration, recipe.percentile, runner) if recipe.calibrates else {}
+    candidates = ((layer, recipe.replacement(layer, seen)) for layer in runner.track(layers, "rounding the weights"))
+    replacements = {layer: replacement for layer, replacement in candidates if replacement}
+
+    def keeping(kept: Collection[Layer], taps: Iterable[Layer] = ()) -> Module:
+        if kept and len(kept) == len(replacements):
+            return tapped(module, taps)[0]
+        return recipe.applied(module, {layer: each for layer, each in replacements.items() if layer not in kept}, taps)
+
+    kept: Collection[Layer] = ()
+    errors: dict[str, float] = {}
+    own = accumulated = sensitivity = dict[Layer, float]()
+    if samples.for_measuring:
+        judge = Judge(module, samples.for_measuring, runner)
+        found = judge.errors(keeping(()), "measuring the outputs")
+        if max_error is not None and max(found) > max_error:
+            sensitivity = sensitivities(module, replacements, samples.for_fitting, runner)
+            kept, found = fewest_to_keep(
+                sorted(sensitivity, key=sensitivity.__getitem__, reverse=True),
+                lambda kept: judge.errors(keeping(kept), f"trying {len(kept)} layers in float"),
+                max_error,
+            )
+        errors = {name: error for (name, _), error in zip(original.outputs, found, strict=True)}
+        probe = keeping(kept, taps=replacements)
+        own, accumulated = layer_errors(module, replacements, probe, samples.for_measuring, runner)
+
+    main = keeping(kept)
+    rows = [
+        LayerReport(
+            layer.name,
+            layer.operator,
+            "float" if layer in kept else replacement.format,
+            replacement.weight_error,
+            own.get(layer),
+            accumulated.get(layer),
+            sensitivity.get(layer),
+        )
+        for layer, replacement in replacements.items()
+    ]
+    sizes = stored_bytes(module), stored_bytes(main)
+    program = QuantizedProgram(
+        main, Report(recipe.mode, rows, errors, len(samples.for_measuring), bool(samples.held_out), *sizes)
+    )
+    program.output_names = original.output_names
+    return program

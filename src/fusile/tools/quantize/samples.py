@@ -1,0 +1,84 @@
+"""Loading and checking the user's samples, and holding some out."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fusile.errors import FusileError
+from fusile.ir.dtypes import is_float
+from fusile.ir.evaluate import fresh_copy
+from fusile.ir.inputs import TensorInfo, checked_inputs
+from fusile.ir.shape import Shape
+from fusile.tools.feeds import load_inputs
+
+Sample = Mapping[str, Any]
+
+_HELD_OUT_EVERY = 4
+
+
+@dataclass(frozen=True)
+class Samples:
+    """Either list may be empty, and then the other stands in for it."""
+
+    calibration: list[Sample]
+    held_out: list[Sample]
+
+    @property
+    def for_fitting(self) -> list[Sample]:
+        return self.calibration or self.held_out
+
+    @property
+    def for_measuring(self) -> list[Sample]:
+        return self.held_out or self.calibration
+
+    def with_some_held_out(self) -> "Samples":
+        """If none are, the second calibration sample is, and every fourth after it."""
+        if self.held_out:
+            return self
+        if len(self.calibration) < 2:
+            raise FusileError("`max_error` is checked on held-out samples: give some, or two or more for calibration.")
+        remaining = [sample for index, sample in enumerate(self.calibration) if index % _HELD_OUT_EVERY != 1]
+        return Samples(remaining, self.calibration[1::_HELD_OUT_EVERY])
+
+
+def checked_samples(what: str, samples: Iterable[Sample] | None, signature: Sequence[TensorInfo]) -> list[Sample]:
+    """The samples as arrays of our own, since a generator may fill one buffer again and again."""
+    if samples is None:
+        return []
+    if isinstance(samples, Mapping | str) or not isinstance(samples, Iterable):
+        raise FusileError(f"The {what} data is a list of dicts of inputs, not a {type(samples).__name__}.")
+    checked: list[Sample] = []
+    for number, sample in enumerate(samples):
+        try:
+            values = checked_inputs(signature, sample)
+            checked.append({name: _usable(name, value) for (name, _), value in zip(signature, values, strict=True)})
+        except FusileError as error:
+            raise FusileError(f"Sample {number} of the {what} data: {error}") from None
+    if not checked:
+        raise FusileError(f"The {what} data is empty: give at least one sample.")
+    return checked
+
+
+def _usable(name: str, value: Any) -> Any:
+    if isinstance(value, list):
+        return [_usable(name, item) for item in value]
+    if value is not None and is_float(value.dtype) and not np.isfinite(value).all():
+        raise FusileError(f"Input {name!r} holds NaN or infinity.")
+    return fresh_copy(value)
+
+
+def load_samples(paths: Iterable[Path], signature: Sequence[TensorInfo]) -> Iterator[Sample]:
+    """A folder stands for its .npy and .npz files. A file holds one sample, or several along an extra first axis."""
+    ranks = {name: shape.rank for name, shape in signature if type(shape) is Shape}
+    for path in paths:
+        for file in sorted(path.glob("*.np[yz]")) if path.is_dir() else [path]:
+            arrays = load_inputs([str(file)], signature)
+            if not all(array.ndim - 1 == ranks.get(name) for name, array in arrays.items()):
+                yield arrays
+            elif len({len(array) for array in arrays.values()}) == 1:
+                yield from (dict(zip(arrays, rows, strict=True)) for rows in zip(*arrays.values(), strict=True))
+            else:
+                raise FusileError(f"The arrays in {str(file)!r} do not hold the same number of samples.")
