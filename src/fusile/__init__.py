@@ -1,7 +1,7 @@
 """Fusile compiles an ONNX model, or a program built in Python, into fused machine code."""
 
 from fusile import passes
-from fusile.api import compile, parse_onnx
+from fusile.api import compile, load, parse_onnx
 from fusile.errors import FusileError
 from fusile.ir.dims import Dim
 from fusile.ir.op import make_op
@@ -19,6 +19,7 @@ __all__ = [
     "Program",
     "Shape",
     "compile",
+    "load",
     "make_op",
     "parse_onnx",
     "passes",

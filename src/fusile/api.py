@@ -1,7 +1,10 @@
 """From a model to an engine. onnx and the targets are imported only on need."""
 
+import copyreg
+import io
 import os
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, TypeAlias
 
 from fusile.errors import FusileError
@@ -11,11 +14,13 @@ from fusile.ir.program import Program
 from fusile.ops.cache import Append
 from fusile.ops.custom import Custom
 from fusile.ops.sizes import Inspection
+from fusile.runtime.archive import Archive
 from fusile.runtime.engine import Engine
-from fusile.runtime.executable import Executable
+from fusile.runtime.executable import Compiler, Executable, Recipe
+from fusile.runtime.saved import SavedSource, is_saved, open_saved
 from fusile.runtime.signature import ShapeOptions, is_ranked, with_shapes
 from fusile.runtime.sources import OnnxSource, ProgramSource, Source
-from fusile.targets import Options, Target, compile_module, find_target
+from fusile.targets import Options, SavesCode, Target, compile_module, find_target, target_name
 
 if TYPE_CHECKING:
     import onnx
@@ -40,7 +45,7 @@ def compile(
     """Compiles a model.
 
     Args:
-        model: The path or the bytes of an ONNX file, an `onnx.ModelProto`, or a `Program`.
+        model: The path or the bytes of an ONNX file, an `onnx.ModelProto`, a `Program`, or the path of a saved file.
         target: "cpu", "gpu", or "ref" for NumPy.
         threads: How many threads a call may use. By default, one for each core that the process may run on.
         shapes: Fixes or bounds sizes, by a dimension's name (`{"batch": 1, "sequence": Dim(max=512)}`) or by an
@@ -52,10 +57,41 @@ def compile(
         offload_copy: On "gpu", False makes a call take and return device tensors in place of NumPy arrays.
         tune: Times the candidate blockings and algorithms of each product, and remembers the winners on disk.
     """
-    if threads is not None and not (isinstance(threads, int) and 1 <= threads <= MAX_THREADS):
-        raise FusileError(f"`threads` must be a number from 1 to {MAX_THREADS}, not {threads!r}.")
-    chosen = find_target(target, Options(threads=threads, tune=tune, precision=precision, offload_copy=offload_copy))
+    chosen = _target(Recipe(target, threads, precision, (), offload_copy, tune))
     return build_engine(open_source(model, outputs), chosen, shapes, donate)
+
+
+def load(path: str | os.PathLike[str], *, threads: int | None = None) -> Engine:
+    """The engine that `Engine.save` wrote. The file holds machine code: trust it as you would an executable.
+
+    On another kind of machine, or in another release, it is compiled again. `threads` replaces the saved option.
+    """
+    if not isinstance(path, str | os.PathLike):
+        raise FusileError(f"`load` takes the path of a saved file, not a {type(path).__name__}.")
+    saved = open_saved(path)
+    return _restored(saved, saved, threads)
+
+
+def _unpickled(data: bytes) -> Engine:
+    """The program is taken out, so that the engine need not keep all of `data`."""
+    saved = SavedSource(Archive(io.BytesIO(data), "The pickled engine"))
+    return _restored(saved, saved.opened(), None)
+
+
+copyreg.pickle(Engine, lambda engine: (_unpickled, (engine._to_bytes(),)))
+
+
+def _restored(saved: SavedSource, source: Source, threads: int | None) -> Engine:
+    recipe = saved.recipe if threads is None else replace(saved.recipe, threads=threads)
+    compiler = _compiler(_target(recipe), recipe.donate)
+    return Engine(source, saved.inputs, compiler, saved.compiled(compiler, saved.inputs))
+
+
+def _target(recipe: Recipe) -> Target:
+    if (threads := recipe.threads) is not None and not (isinstance(threads, int) and 1 <= threads <= MAX_THREADS):
+        raise FusileError(f"`threads` must be a number from 1 to {MAX_THREADS}, not {threads!r}.")
+    options = Options(threads, tune=recipe.tune, precision=recipe.precision, offload_copy=recipe.offload_copy)
+    return find_target(recipe.target, options)
 
 
 def parse_onnx(
@@ -72,6 +108,8 @@ def parse_onnx(
 def open_source(model: "OnnxModel | Program", outputs: Sequence[str] | None = None) -> Source:
     if isinstance(model, Program):
         return ProgramSource(model, outputs)
+    if isinstance(model, str | os.PathLike) and is_saved(model):
+        return open_saved(model, outputs)
     from fusile.frontend.importer import check_supported
     from fusile.frontend.reader import read_model
 
@@ -86,6 +124,15 @@ def build_engine(
     donated = {donate} if isinstance(donate, str) else set(donate)
     if unknown := donated - {name for name, _ in source.inputs}:
         raise FusileError(f"Cannot donate {sorted(unknown)}: the inputs are {[name for name, _ in source.inputs]}.")
+    inputs, compiler = with_shapes(source.inputs, shapes or {}), _compiler(target, donated)
+    watched = target.options.validate or target.options.observe
+    if watched or not isinstance(source, SavedSource):
+        return Engine(source, inputs, compiler)
+    return Engine(source, inputs, compiler, source.compiled(compiler, inputs), source.keeper(compiler, inputs))
+
+
+def _compiler(target: Target, donate: Iterable[str]) -> Compiler:
+    donated, options = set(donate), target.options
 
     def compile_variant(module: Module) -> Executable:
         for instruction in module:
@@ -96,7 +143,15 @@ def build_engine(
         module.donate(own if _may_start_over(module) else own | donated)
         return compile_module(target, module)
 
-    return Engine(source, with_shapes(source.inputs, shapes or {}), compile_variant, target.intake)
+    recipe = Recipe(
+        target_name(target),
+        options.threads,
+        options.precision,
+        tuple(sorted(donated)),
+        options.offload_copy,
+        options.tune,
+    )
+    return Compiler(recipe, compile_variant, target.intake, target.native if isinstance(target, SavesCode) else None)
 
 
 def _may_start_over(module: Module) -> bool:

@@ -1,7 +1,9 @@
 """A compiled model, and the variants of it that calls have called for."""
 
+import io
+import os
 import threading
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -12,22 +14,26 @@ from fusile.ir.dtypes import STRING
 from fusile.ir.evaluate import check_guards
 from fusile.ir.guards import Guard, NeedsExample, WrongGuess
 from fusile.ir.inputs import DeviceArray, TensorInfo, bind_sizes, checked_inputs
-from fusile.ir.module import Module
 from fusile.ir.program import Program
 from fusile.ops.random import STREAMS, Streams
-from fusile.runtime.executable import Executable, Intake, Launch, Tracer
+from fusile.runtime.executable import Compiler, Executable, Launch, Tracer
+from fusile.runtime.saved import save_engine, write_engine
 from fusile.runtime.signature import is_ranked, optimal_sizes, seen_in
 from fusile.runtime.sources import Source
-from fusile.runtime.stream import Stream, StreamSource
+from fusile.runtime.stream import Stream, StreamSource, growth_axes
+from fusile.runtime.variants import Compiled, Occasion, Pairs, Variant
 
 MAX_VARIANTS = 16  # past this, the one unused for longest is dropped
 _REMEMBERED_SIZES = 64
 
 
-def call_sizes(inputs: Sequence[TensorInfo], guards: Sequence[Guard], values: Sequence[Any]) -> dict[str, int]:
-    """The symbols' values in a call. Raises WrongGuess if the inputs or the guards rule that call out."""
+def call_sizes(
+    inputs: Sequence[TensorInfo], guards: Sequence[Guard], checked: Sequence[TensorInfo], values: Sequence[Any]
+) -> dict[str, int]:
+    """The symbols' values in a call that fits `checked`. Raises WrongGuess if `inputs` or the guards rule it out."""
+    narrower = {own: value for own, wide, value in zip(inputs, checked, values, strict=True) if own != wide}
     try:
-        checked_inputs(inputs, {name: value for (name, _), value in zip(inputs, values, strict=True)})
+        checked_inputs(list(narrower), {name: value for (name, _), value in narrower.items()})
     except FusileError as error:
         raise WrongGuess(str(error)) from None
     sizes: dict[str, int] = {}
@@ -36,45 +42,44 @@ def call_sizes(inputs: Sequence[TensorInfo], guards: Sequence[Guard], values: Se
     return sizes
 
 
-class Variant:
-    """One compilation, valid for the calls that fit its inputs and pass its guards."""
-
-    def __init__(self, program: Program, compile_module: Callable[[Module], Executable]) -> None:
-        self.inputs, self.guards = program.inputs, list(program.main.guards)
-        self.executable = compile_module(program.main)
-
-    def launch_for(self, values: Sequence[Any]) -> Launch:
-        return self.executable.bind(call_sizes(self.inputs, self.guards, values))
-
-
 class Engine:
-    """A compiled model. Make one with `fusile.compile`."""
+    """A compiled model. Make one with `fusile.compile` or `fusile.load`."""
 
     def __init__(
         self,
         source: Source,
         inputs: list[TensorInfo],
-        compile_module: Callable[[Module], Executable],
-        intake: Intake | None = None,
+        compiler: Compiler,
+        compiled: Compiled | None = None,
+        remember: Callable[[Compiled], None] = lambda compiled: None,
     ) -> None:
-        self._intake = intake
+        """Starts from what is `compiled` already, if anything, and has `remember` called when that grows."""
         self.inputs = inputs
         self.outputs = source.outputs
         self._names = [name for name, _ in inputs]
-        self._source, self._compile_module = source, compile_module
+        self._source, self._compiler, self._intake, self._remember = source, compiler, compiler.intake, remember
         self._compiles = 0
         self._optimal: list[Variant] = []  # for the sizes that the inputs call optimal
         self._variants: list[Variant] = []  # the last one used comes first
         self._launches: dict[Hashable, Launch] = {}  # by the inputs' shapes and types
-        self._streamers: dict[Hashable, Engine] = {}
+        self._streamers: dict[Pairs, Engine] = {}
         self._compiling = threading.Lock()
         self._random_streams: Streams = {}
+        self._spare = list(compiled.spare) if compiled else []
+        self._spare_streams = dict(compiled.streams) if compiled else {}
+        for variant in compiled.variants if compiled else self._first_variants():
+            (self._optimal if variant.occasion == "optimal" else self._variants).append(variant)
+            self._count(variant)
+        if not compiled:
+            remember(self._compiled())
+
+    def _first_variants(self) -> Iterator[Variant]:
         if program := self._declared_program({}):
-            self.outputs = program.outputs
-            self._variants = [self._compile(program)]
-            for pinned in optimal_sizes(inputs):
+            yield self._compile(program, "declared")
+            for pinned in optimal_sizes(self.inputs):
                 with suppress(FusileError):  # a mix of optimal sizes that the model cannot take
-                    self._optimal += [self._compile(program)] if (program := self._declared_program(pinned)) else []
+                    if program := self._declared_program(pinned):
+                        yield self._compile(program, "optimal")
 
     @property
     def variants(self) -> int:
@@ -117,16 +122,40 @@ class Engine:
         """
         with self._compiling:
             if (key := tuple(pairs.items())) not in self._streamers:
-                source = StreamSource(self._source, self.inputs, pairs, self._declared_program({}))
-                self._streamers[key] = Engine(source, source.inputs, self._compile_module, self._intake)
+                self._add_streamer(key)
         streamer = self._streamers[key]
         assert isinstance(streamer._source, StreamSource)
         return Stream(streamer._source, streamer.run)
 
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the program, the options and all that has been compiled so far to one file, for `fusile.load`."""
+        save_engine(path, self._source, self.inputs, self._compiler, self._compiled())
+
+    def _to_bytes(self) -> bytes:
+        write_engine(memory := io.BytesIO(), self._source, self.inputs, self._compiler, self._compiled())
+        return memory.getvalue()
+
+    def _compiled(self) -> Compiled:
+        streams = dict(self._spare_streams)
+        for pairs, streamer in list(self._streamers.items()):
+            assert isinstance(streamer._source, StreamSource)
+            streams[pairs] = streamer._source.axes, streamer._compiled()
+        variants = sorted([*self._optimal, *self._variants], key=lambda variant: variant.occasion != "declared")
+        return Compiled(variants, streams, self._spare)
+
+    def _add_streamer(self, pairs: Pairs) -> None:
+        axes, compiled = self._spare_streams.get(pairs, (None, None))
+        if axes is None:
+            axes = growth_axes(self._source, dict(pairs), self._declared_program({}))
+        source = StreamSource(self._source, self.inputs, dict(pairs), axes)
+        self._streamers[pairs] = Engine(source, source.inputs, self._compiler, compiled)
+        if not self._spare_streams.pop(pairs, None):
+            self._remember(self._compiled())
+
     def _trace(self, inputs: Mapping[str, Any], tracer: Tracer) -> Executable:
         """For the tools: runs these inputs, and then again under `tracer`. Returns what ran them."""
         variant, _ = self._run_first_fit(values := checked_inputs(self.inputs, inputs))
-        variant.launch_for(values)(values, tracer)
+        self._launch(variant, values)(values, tracer)
         return variant.executable
 
     def _declared_program(self, pinned: Mapping[str, int]) -> Program | None:
@@ -137,15 +166,23 @@ class Engine:
         return None
 
     def _run_first_fit(self, values: Sequence[Any]) -> tuple[Variant, list[Any]]:
-        for variant in (*self._optimal, *self._variants):
+        for variant in (*self._optimal, *self._variants, *self._spare):
             with suppress(WrongGuess):
                 return variant, self._run_variant(variant, values)
         with self._compiling:
-            return self._run_new_variant(values)
+            found = self._run_new_variant(values)
+            self._remember(self._compiled())
+            return found
+
+    def _launch(self, variant: Variant, values: Sequence[Any]) -> Launch:
+        return variant.executable.bind(call_sizes(variant.inputs, variant.guards, self.inputs, values))
 
     def _run_variant(self, variant: Variant, values: Sequence[Any]) -> list[Any]:
-        launch = variant.launch_for(values)
+        launch = self._launch(variant, values)
         results = launch(values)
+        if variant in self._spare:
+            self._spare = [other for other in self._spare if other is not variant]
+            self._count(variant)
         if variant not in self._optimal:
             self._variants = [variant, *(other for other in self._variants if other is not variant)][:MAX_VARIANTS]
         if len(self._launches) >= _REMEMBERED_SIZES:
@@ -161,9 +198,8 @@ class Engine:
         while True:
             try:
                 program = self._build(inputs, pinned, values)
-                call_sizes(program.inputs, list(program.main.guards), values)
-                self.outputs = self.outputs if self._compiles else program.outputs
-                variant = self._compile(program)
+                call_sizes(program.inputs, list(program.main.guards), self.inputs, values)
+                self._count(variant := self._compile(program, "call"))
                 return variant, self._run_variant(variant, values)
             except WrongGuess as wrong:
                 suspects = {name: size for name, size in wrong.suspects.items() if name not in pinned}
@@ -186,11 +222,14 @@ class Engine:
             ]
             raise FusileError(f"{error} In this call, {', '.join(shapes[:4])}{', ...' * (len(shapes) > 4)}.") from None
 
-    def _compile(self, program: Program) -> Variant:
-        variant = Variant(program, self._compile_module)
+    def _compile(self, program: Program, occasion: Occasion) -> Variant:
+        signature = program.inputs, program.outputs, list(program.main.guards)
+        return Variant(occasion, *signature, self._compiler.compile(program.main))
+
+    def _count(self, variant: Variant) -> None:
+        self.outputs = self.outputs if self._compiles else variant.outputs
         self._compiles += 1
         self._launches.clear()  # they may hold on to a variant that is about to be dropped
-        return variant
 
 
 def _pinned(inputs: Sequence[TensorInfo], pinned: Mapping[str, int]) -> list[TensorInfo]:

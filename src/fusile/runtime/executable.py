@@ -38,3 +38,42 @@ class Executable(Protocol):
 
     def bind(self, sizes: Mapping[str, int]) -> Launch:
         """A function from inputs of these sizes to new arrays. It may be called from many threads at once."""
+
+
+class NativeForm(Protocol):
+    """How a target saves its executables, for the same code on the same kind of machine."""
+
+    @property
+    def machine(self) -> Sequence[str | int]:
+        """All that the code depends on, outside of Fusile."""
+
+    @property
+    def threads(self) -> int:
+        """The number that the code is planned for. It runs on any."""
+
+    def freeze(self, executable: Executable) -> Any:
+        """As data that `records` can write."""
+
+    def thaw(self, frozen: Any) -> Executable: ...
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """The options of `compile` that outlast the call. Saved files hold them by name."""
+
+    target: str
+    threads: int | None = None
+    precision: str | None = None
+    donate: tuple[str, ...] = ()
+    offload_copy: bool = True
+    tune: bool = False
+
+
+@dataclass(frozen=True)
+class Compiler:
+    """A target, with its options."""
+
+    recipe: Recipe
+    compile: Callable[[Module], Executable]  # consumes the module
+    intake: Intake | None
+    native: NativeForm | None

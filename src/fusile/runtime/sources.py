@@ -19,6 +19,7 @@ class Source(Protocol):
     inputs: list[TensorInfo]
     outputs: list[TensorInfo]
     trusts_names: bool  # whether it is an error if dimensions of one name differ
+    outline: Model | None  # the ONNX model's declarations and metadata, without its nodes and weights
 
     def build(self, inputs: Sequence[TensorInfo], pinned: Mapping[str, int], example: Sequence[Any] | None) -> Program:
         """A new program for these inputs, with the `pinned` symbols fixed. See `import_model`."""
@@ -43,6 +44,7 @@ class OnnxSource:
         self.model = replace(model, graph=graph)
         self.inputs = [TensorInfo(name, shape.named_after(name)) for name, shape in graph.inputs]
         self.outputs = list(graph.outputs)
+        self.outline: Model | None = replace(model, graph=replace(graph, nodes=(), weights={}), functions={})
 
     def build(self, inputs: Sequence[TensorInfo], pinned: Mapping[str, int], example: Sequence[Any] | None) -> Program:
         from fusile.frontend.importer import import_model
@@ -52,6 +54,7 @@ class OnnxSource:
 
 class ProgramSource:
     trusts_names = True
+    outline: Model | None = None
 
     def __init__(self, program: Program, outputs: Sequence[str] | None = None) -> None:
         if not any(program.main):

@@ -29,6 +29,18 @@ def _growth_axis(module: Module, result: Instruction, carried_to: str) -> int | 
     return None
 
 
+def growth_axes(source: Source, pairs: Mapping[str, str], sample: Program | None) -> dict[str, int]:
+    """Checks the pairs, and finds in `sample` those whose caches can grow in place."""
+    outputs, inputs = [name for name, _ in source.outputs], dict(source.inputs)
+    axes = {}
+    for output, name in pairs.items():
+        if output not in outputs or name not in inputs or list(pairs.values()).count(name) > 1:
+            raise FusileError(f"Cannot carry {output!r} to {name!r}: pair outputs with inputs, each input once.")
+        if sample and (axis := _growth_axis(sample.main, sample.main.results[outputs.index(output)], name)) is not None:
+            axes[name] = axis
+    return axes
+
+
 class StreamSource:
     """A model whose growing outputs are written into caches with room to spare.
 
@@ -37,19 +49,14 @@ class StreamSource:
     """
 
     def __init__(
-        self, source: Source, inputs: list[TensorInfo], pairs: Mapping[str, str], sample: Program | None
+        self, source: Source, inputs: list[TensorInfo], pairs: Mapping[str, str], axes: dict[str, int]
     ) -> None:
         outputs, declared = [name for name, _ in source.outputs], dict(inputs)
-        for output, name in pairs.items():
-            if output not in outputs or name not in declared or list(pairs.values()).count(name) > 1:
-                raise FusileError(f"Cannot carry {output!r} to {name!r}: pair outputs with inputs, each input once.")
         self._source, self.own_inputs, self.trusts_names = source, inputs, source.trusts_names
+        self.outline = source.outline
         self.carried = {outputs.index(output): name for output, name in pairs.items()}
-        self.axes: dict[str, int] = {}
+        self.axes = axes
         """For each input whose cache grows in place."""
-        for index, name in self.carried.items():
-            if sample and (axis := _growth_axis(sample.main, sample.main.results[index], name)) is not None:
-                self.axes[name] = axis
         self.inputs = inputs + [self._cache(name, declared[name]) for name in self.axes]
         self.outputs = [*source.outputs, TensorInfo("#lengths", Shape(INT64, [len(self.axes)]))]
 

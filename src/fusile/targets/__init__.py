@@ -4,14 +4,14 @@ import importlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 from fusile.errors import FusileError
 from fusile.ir.dtypes import BFLOAT16, FLOAT16
 from fusile.ir.module import Module
 from fusile.passes.lower_precision import lower_precision
 from fusile.passes.runner import Pass, PassObserver, run_passes
-from fusile.runtime.executable import Executable, Intake
+from fusile.runtime.executable import Executable, Intake, NativeForm
 
 TARGETS = ("cpu", "ref")
 PRECISIONS = ("tf32", "fp16", "bf16")
@@ -60,11 +60,22 @@ class Target(Protocol):
         """Makes runnable what the passes left."""
 
 
+@runtime_checkable
+class SavesCode(Protocol):
+    """The engines of any other target compile again when they are loaded."""
+
+    native: NativeForm
+
+
 def find_target(name: str, options: Options) -> Target:
     if name not in TARGETS:
         raise FusileError(f"There is no target {name!r}; choose from {list(TARGETS)}.")
     target: Target = importlib.import_module(f"{__name__}.{name}").Target(options)
     return target
+
+
+def target_name(target: Target) -> str:
+    return type(target).__module__.removeprefix(f"{__name__}.").partition(".")[0]
 
 
 def compile_module(target: Target, module: Module) -> Executable:

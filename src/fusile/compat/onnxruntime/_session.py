@@ -14,7 +14,6 @@ from fusile.frontend.graph import Model
 from fusile.ir.dims import Dim, Size
 from fusile.ir.inputs import UnrankedShape
 from fusile.ir.shape import OptionalShape, SequenceShape, Shape
-from fusile.runtime.sources import OnnxSource
 
 _ELEMENT_NAMES = {"float32": "float", "float64": "double", "object": "string"}
 
@@ -84,8 +83,9 @@ class InferenceSession:
 
     @property
     def _model(self) -> Model:
-        assert isinstance(self._engine._source, OnnxSource)
-        return self._engine._source.model
+        if (outline := self._engine._source.outline) is None:
+            raise InvalidArgument("This file holds a program, not an ONNX model.")
+        return outline
 
 
 def _node_arg(name: str, shape: Shape) -> NodeArg:

@@ -1,7 +1,7 @@
 """The CPU target: generated vector kernels, run on a native thread pool."""
 
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 
 import loky
 
@@ -18,8 +18,9 @@ from fusile.targets.cpu.attention import fuse_attention
 from fusile.targets.cpu.codegen.isa import Isa, host_isa
 from fusile.targets.cpu.codegen.memory import NATIVE_TYPES
 from fusile.targets.cpu.compiler import has_kernel
-from fusile.targets.cpu.executable import CpuExecutable
+from fusile.targets.cpu.executable import CpuExecutable, generate
 from fusile.targets.cpu.limits import measure_limits
+from fusile.targets.cpu.native import CpuForm
 from fusile.targets.cpu.pack_quantized import pack_quantized
 from fusile.targets.cpu.pack_weights import pack_weights, widen_sums
 from fusile.targets.cpu.planning import Plan, Planner, likeliest
@@ -44,10 +45,17 @@ class Target:
     ) -> None:
         self.options, self.isa = options, isa or host_isa()
         cores = loky.cpu_count()  # heeds affinity and a container's quota; more threads would only take turns
-        self.pool = pool or Pool(min(options.threads or cores, cores))
+        self.threads = pool.threads if pool else min(options.threads or cores, cores)
+        self._pool = cache(lambda threads=self.threads: pool or Pool(threads))
+        self.native = CpuForm(self.isa, self.threads, self._pool)
         self.choose = choose or (
-            Tuner(self._following, self.isa, self.pool.threads, options.progress) if options.tune else likeliest
+            Tuner(self._following, self.isa, self.threads, options.progress) if options.tune else likeliest
         )
+
+    @property
+    def pool(self) -> Pool:
+        """Made at first use, by when a saved file may have supplied its code."""
+        return self._pool()
 
     def _following(self, plan: Plan, module: Module) -> Executable:
         return compile_module(Target(Options(), self.isa, self.pool, lambda at, plans: plan), module)
@@ -85,4 +93,4 @@ class Target:
     def load(self, module: Module) -> CpuExecutable:
         inner = Target(replace(self.options, observe=None), self.isa, self.pool, self.choose)
         compile_body = partial(Body, compile_module=partial(compile_module, inner))
-        return CpuExecutable(module, self.isa, self.pool, compile_body, self.options.progress)
+        return generate(module, self.isa, self.pool, compile_body, self.options.progress)

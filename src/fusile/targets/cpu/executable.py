@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import groupby
 
 import numpy as np
@@ -18,6 +18,7 @@ from fusile.ops.custom import Custom
 from fusile.ops.memory import Lowered, unwrapped
 from fusile.ops.sizes import Inspection
 from fusile.passes.aliases import Aliases
+from fusile.runtime.blocks import aligned_bytes
 from fusile.runtime.bodies import Body
 from fusile.runtime.executable import Launch
 from fusile.targets.cpu.codegen.isa import Isa
@@ -25,7 +26,7 @@ from fusile.targets.cpu.codegen.jit import Library, object_code, with_callees
 from fusile.targets.cpu.codegen.kernel import CACHE_LINE
 from fusile.targets.cpu.compiler import has_kernel, write_kernel
 from fusile.targets.cpu.launcher import Binding
-from fusile.targets.cpu.pool import Pool, aligned_bytes
+from fusile.targets.cpu.pool import Pool
 from fusile.targets.cpu.shortcut import plain_schedule
 from fusile.targets.cpu.steps import NativeRun, Step
 from fusile.targets.cpu.workspace import Workspace
@@ -40,44 +41,21 @@ class CpuExecutable:
     def __init__(
         self,
         module: Module,
-        isa: Isa,
+        steps: Sequence[Step],
+        regions: Mapping[Instruction, int],
+        library: Library | None,
+        bodies: Mapping[int, Body],  # by the identity of their modules
         pool: Pool,
-        compile_body: Callable[[Module], Body],
-        progress: Callable[[str], None],
     ) -> None:
-        self.module, self.isa, self.pool = module, isa, pool
-        self.aliases = Aliases.of(module)
-        self.regions: dict[Instruction, int] = {}
+        self.module, self.steps, self.regions, self.library, self.bodies = module, steps, regions, library, bodies
+        self.pool, self.aliases = pool, Aliases.of(module)
         self.late = frozenset(dim.symbol for at in module for dim in at.op.binds)
         """The symbols that get their values during a call."""
-        self.bodies = {
-            id(body): compile_body(body) for at in module if isinstance(at.op, ControlOp) for body in at.op.modules
-        }
-        steps = {at: self._step(at) for at in module if _is_native(at)}
-        codes = with_callees(step.kernel.code for step in steps.values())
-        for done, code in enumerate(codes):
-            progress(f"generating code: {done} of {len(codes)} kernels")
-            object_code(code, isa)
-        self._library = Library(codes, isa) if codes else None
-        self.schedule = list(self._schedule(steps))
-        _gather_literals([at for at in self.regions if isinstance(at.op, Literal) and not _stays(at.op.data)])
+        self.schedule = list(self._schedule({step.instruction: step for step in steps}))
         self.idle: list[Workspace] = []
         self.donated = [index for index, at in enumerate(module.parameters.values()) if _may_be_shared(at)]
         # The general way runs a failed call again, which an overwritten input would spoil.
-        self.plain = (
-            None if self.donated else plain_schedule(module, self.schedule, self.regions, self.aliases.root, pool)
-        )
-
-    def _step(self, at: Instruction) -> Step:
-        operands = at.inputs[:-1] if isinstance(at.op, Lowered) else at.inputs
-        kernel = write_kernel(unwrapped(at.op), at.shape, tuple(operand.shape for operand in operands), self.isa)
-        return Step(at, kernel, [self._location(value) for value in (at, *operands)])
-
-    def _location(self, value: Instruction) -> tuple[int, Size]:
-        root, offset = self.aliases.root[value], self.aliases.offset[value] * value.dtype.itemsize
-        if isinstance(root.op, Place):
-            offset, root = offset + root.op.start, root.inputs[0]
-        return self.regions.setdefault(root, len(self.regions)), offset
+        self.plain = None if self.donated else plain_schedule(module, self.schedule, regions, self.aliases.root, pool)
 
     def _schedule(self, steps: Mapping[Instruction, Step]) -> Iterator[NativeRun | Instruction]:
         """Buffers are set up before the run of kernels that they stand in, so as not to split it."""
@@ -88,8 +66,8 @@ class CpuExecutable:
             members = list(group)
             yield from (at for at in members if at not in steps)
             if native and (run := [steps[at] for at in members if at in steps]):
-                assert self._library
-                yield NativeRun(run, [self._library.address(step.kernel.code) for step in run])
+                assert self.library
+                yield NativeRun(run, [self.library.address(step.kernel) for step in run])
 
     @property
     def host_steps(self) -> list[str]:
@@ -99,6 +77,32 @@ class CpuExecutable:
 
     def bind(self, sizes: Mapping[str, int]) -> Launch:
         return Binding(self, sizes, check_guards(self.module.guards, sizes))
+
+
+def generate(
+    module: Module, isa: Isa, pool: Pool, compile_body: Callable[[Module], Body], progress: Callable[[str], None]
+) -> CpuExecutable:
+    bodies = {id(body): compile_body(body) for at in module if isinstance(at.op, ControlOp) for body in at.op.modules}
+    aliases, regions, steps, kernels = Aliases.of(module), dict[Instruction, int](), [], []
+
+    def location(value: Instruction) -> tuple[int, Size]:
+        root, offset = aliases.root[value], aliases.offset[value] * value.dtype.itemsize
+        if isinstance(root.op, Place):
+            offset, root = offset + root.op.start, root.inputs[0]
+        return regions.setdefault(root, len(regions)), offset
+
+    for at in filter(_is_native, module):
+        operands = at.inputs[:-1] if isinstance(at.op, Lowered) else at.inputs
+        kernel = write_kernel(unwrapped(at.op), at.shape, tuple(operand.shape for operand in operands), isa)
+        tensors = tuple(map(location, (at, *operands)))
+        steps.append(Step(at, kernel.code.name, kernel.tasks, kernel.scratch_bytes, tensors, kernel.sizes))
+        kernels.append(kernel.code)
+    codes, objects = with_callees(kernels), {}
+    for done, code in enumerate(codes):
+        progress(f"generating code: {done} of {len(codes)} kernels")
+        objects[code.name] = object_code(code, isa)
+    _gather_literals([at for at in regions if isinstance(at.op, Literal) and not _stays(at.op.data)])
+    return CpuExecutable(module, steps, regions, Library(objects) if objects else None, bodies, pool)
 
 
 def is_host_step(at: Instruction) -> bool:

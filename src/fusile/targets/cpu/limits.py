@@ -10,7 +10,7 @@ from fusile.ir.dtypes import FLOAT32
 from fusile.targets import Limits
 from fusile.targets.cpu.codegen.function import Code, Function
 from fusile.targets.cpu.codegen.isa import Isa
-from fusile.targets.cpu.codegen.jit import Library
+from fusile.targets.cpu.codegen.jit import Library, objects_of
 from fusile.targets.cpu.workspace import address_of
 
 _SUMS = 12  # independent ones, enough to keep the units busy
@@ -44,7 +44,7 @@ def _reading(isa: Isa) -> Code:
 
 def measure_limits(isa: Isa, threads: int) -> Limits:
     codes = _arithmetic(isa), _reading(isa)
-    library = Library(codes, isa)
+    library = Library(objects_of(codes, isa))
     multiply, read = library.function(codes[0], 1), library.function(codes[1], 2)
     parts = np.array_split(np.full(_FLOATS, 0, FLOAT32), threads)
     with ThreadPoolExecutor(threads) as executor:

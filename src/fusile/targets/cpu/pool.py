@@ -14,12 +14,11 @@ from contextlib import suppress
 from functools import cache
 from typing import Any
 
-import numpy as np
-
 from fusile.ir.dtypes import INT32, INT64, UINT8
+from fusile.runtime.blocks import aligned_bytes
 from fusile.targets.cpu.codegen.function import Code, Function
 from fusile.targets.cpu.codegen.isa import host_isa
-from fusile.targets.cpu.codegen.jit import Library
+from fusile.targets.cpu.codegen.jit import Library, objects_of
 from fusile.targets.cpu.codegen.kernel import FRAME_ERROR
 from fusile.targets.cpu.codegen.memory import Pointer
 from fusile.targets.cpu.codegen.value import Operand, Value
@@ -165,9 +164,13 @@ def _share_out(k: Function, pool: Pointer, tasks: Value) -> None:
             _sleep(k, _seat(pool, 0), _NAP_MICROSECONDS)  # a worker with a task may need this core
 
 
+def pool_objects() -> dict[str, bytes]:
+    return objects_of([_drive(), _serve()], host_isa())
+
+
 class _Native:
     def __init__(self) -> None:
-        self._library = Library([_drive(), _serve()], host_isa(), python_api=[_ACQUIRE, _RELEASE])
+        self._library = Library(pool_objects(), python_api=[_ACQUIRE, _RELEASE])
         self.drive = self._library.function(_drive(), 6)
         self.serve = self._library.function(_serve(), 2)
         self.announce = self._library.function(_announce(), 1)
@@ -219,13 +222,6 @@ class _Crew:
     def __del__(self) -> None:
         for lock in self.locks:  # each worker holds a reference until it has left
             _free_lock(lock)
-
-
-def aligned_bytes(count: int, alignment: int = 128) -> Any:
-    """NumPy asks for huge pages by itself when an array is large."""
-    memory = np.empty(count + alignment, UINT8)
-    start = -memory.ctypes.data % alignment
-    return memory[start : start + count]
 
 
 class Pool:

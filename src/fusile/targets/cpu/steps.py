@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,18 +11,19 @@ from fusile.ir.dims import Expr, Size, symbols
 from fusile.ir.dtypes import INT64, Array
 from fusile.ir.formulas import compile_formulas
 from fusile.ir.module import Instruction
-from fusile.targets.cpu.compiler import CompiledKernel
 from fusile.targets.cpu.pool import STEP_ARGUMENTS, STEP_TASKS
 
 _TOO_LARGE = 1 << 62
 _PAGE = 4096  # threads' scratch memory lies apart by this, out of reach of each other's prefetchers
 
 
-@dataclass(frozen=True)
-class Step:
+class Step(NamedTuple):
     instruction: Instruction
-    kernel: CompiledKernel
-    tensors: Sequence[tuple[int, Size]]  # a region and a byte offset for the result, and for each operand
+    kernel: str  # its name in the library
+    tasks: Size
+    scratch_bytes: Size
+    tensors: tuple[tuple[int, Size], ...]  # a region and a byte offset for the result, and for each operand
+    sizes: tuple[Size, ...]  # the arguments after the tensors
 
 
 @dataclass(frozen=True)
@@ -41,10 +43,10 @@ class NativeRun:
         words: list[Size] = []
         self.starts: list[int] = []
         for step, address in zip(steps, addresses, strict=True):
-            arguments = [*(word for tensor in step.tensors for word in tensor), *step.kernel.sizes]
+            arguments = [*(word for tensor in step.tensors for word in tensor), *step.sizes]
             self.starts.append(len(words))
-            words += [STEP_ARGUMENTS + len(arguments), address, step.kernel.tasks, *arguments]
-        scratch = {step.kernel.scratch_bytes for step in steps}
+            words += [STEP_ARGUMENTS + len(arguments), address, step.tasks, *arguments]
+        scratch = {step.scratch_bytes for step in steps}
         formulas = list(dict.fromkeys(word for word in words if isinstance(word, Expr)))
         self.symbols = symbols(*formulas, *scratch)
         self._template = np.array([0 if isinstance(word, Expr) else word for word in words], INT64)

@@ -15,10 +15,10 @@ from fusile.ir.builtins import Literal
 from fusile.ir.dims import Dim
 from fusile.ir.module import Instruction, Module
 from fusile.ops.views import Transpose
+from fusile.runtime.blocks import aligned_bytes
 from fusile.runtime.executable import Executable
 from fusile.targets.cpu.codegen.isa import Isa
 from fusile.targets.cpu.planning import Plan
-from fusile.targets.cpu.pool import aligned_bytes
 
 _ROUNDS = 7
 _MARGIN = 0.97  # a rival must beat the likeliest plan by more than the noise

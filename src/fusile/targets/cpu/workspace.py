@@ -8,8 +8,8 @@ import numpy as np
 from fusile.ir.builtins import Literal
 from fusile.ir.dtypes import INT64, Array
 from fusile.ir.module import Instruction
+from fusile.runtime.blocks import aligned_bytes
 from fusile.targets.cpu.codegen.kernel import FRAME_REGIONS
-from fusile.targets.cpu.pool import aligned_bytes
 
 _DATA_FIELD = object.__basicsize__  # NumPy's C interface fixes the data pointer right behind the object's header
 _read_word = ctypes.c_ssize_t.from_address

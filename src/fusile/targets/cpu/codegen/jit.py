@@ -4,7 +4,7 @@ import ctypes
 import itertools
 import sys
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import cache, lru_cache
 from typing import Any
 
@@ -15,6 +15,9 @@ from fusile.targets.cpu.codegen.isa import Isa, host_isa
 
 _LOCK = threading.RLock()  # all of llvmlite shares one LLVM context
 _LIBRARY_NUMBERS = itertools.count()
+_ADOPTED: dict[str, bytes] = {}
+
+LLVM_VERSION: tuple[int, ...] = llvm.llvm_version_info
 
 
 @cache
@@ -58,21 +61,33 @@ def with_callees(codes: Iterable[Code]) -> list[Code]:
     return list(dict.fromkeys(each for code in codes for each in (*with_callees(code.callees), code)))
 
 
+def objects_of(codes: Iterable[Code], isa: Isa) -> dict[str, bytes]:
+    """By name, the machine code of these functions and of those that they call."""
+    adopted = _ADOPTED if isa == host_isa() else {}
+    return {code.name: adopted.get(code.name) or object_code(code, isa) for code in with_callees(codes)}
+
+
+def adopt(objects: Mapping[str, bytes]) -> None:
+    """Spares this process from compiling what another has, for this host. A name is a hash of the function's text."""
+    _ADOPTED.update(objects)
+
+
 class Library:
     """Linked functions. Their code is unloaded when this is dropped."""
 
-    def __init__(self, codes: Iterable[Code], isa: Isa, python_api: Iterable[str] = ()) -> None:
+    def __init__(self, objects: Mapping[str, bytes], python_api: Iterable[str] = ()) -> None:
+        self.objects = objects
         builder = llvm.JITLibraryBuilder().add_current_process()
-        for code in with_callees(codes):
-            builder.add_object_img(object_code(code, isa)).export_symbol(code.name)
+        for name, image in objects.items():
+            builder.add_object_img(image).export_symbol(name)
         for name in python_api:
             builder.import_symbol(name, ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value)
         with _LOCK:
             self._tracker = builder.link(_jit(), f"fusile{next(_LIBRARY_NUMBERS)}")
 
-    def address(self, code: Code) -> int:
-        return int(self._tracker[code.name])
+    def address(self, name: str) -> int:
+        return int(self._tracker[name])
 
     def function(self, code: Code, parameters: int) -> Any:
         """A Python callable that takes integers and addresses, and releases the GIL. Keep this library alive."""
-        return ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * parameters)(self.address(code))
+        return ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * parameters)(self.address(code.name))

@@ -1,0 +1,170 @@
+"""The container of a saved file: blobs of bytes, each with a checksum, some of which have names.
+
+    header      64 bytes: magic, version, where the directory begins, and the directory's checksum
+    blobs       back to back, each padded with zeros to a multiple of 64 bytes
+    directory   JSON, up to the end of the file: each blob's size and checksum, and the named blobs' numbers
+
+Numbers are little-endian, and checksums are XXH3-128. Every byte of the file is under some check.
+"""
+
+from __future__ import annotations
+
+import itertools
+import json
+import os
+import secrets
+import struct
+import sys
+import threading
+import weakref
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+import xxhash
+
+from fusile.errors import FusileError
+from fusile.ir.dtypes import UINT8, Array
+from fusile.runtime.blocks import aligned_bytes
+
+MAGIC = b"\x89FUSILE\n"
+VERSION = 1
+PARTIAL = ".partial"  # the suffix of a file that is being written
+
+_HEADER = struct.Struct("<8sQQ16s24x")
+_ALIGNMENT = 64
+_PIECE = 1 << 18  # bytes that are read, and then summed while they are in cache
+_READERS = 4
+_THREADED_FROM = 1 << 24  # bytes
+
+
+class DamagedFile(FusileError):
+    def __init__(self, subject: str, cause: str) -> None:
+        super().__init__(f"{subject} is damaged: {cause}. Save or copy it again.")
+
+
+def _padded(size: int) -> int:
+    return size + -size % _ALIGNMENT
+
+
+@contextmanager
+def replacing(path: Path, permissions: int = 0o666) -> Iterator[BinaryIO]:
+    """A new file, which takes the place of `path` once it is whole."""
+    partial = path.with_name(f".{secrets.token_hex(8)}{PARTIAL}")
+    try:
+        with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, permissions)) as file:
+            yield file
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+class Writer:
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+        self._blobs: dict[tuple[int, str], int] = {}
+        self.sections: dict[str, int] = {}
+        file.write(bytes(_HEADER.size))
+
+    def add(self, data: bytes | memoryview) -> int:
+        """The blob's number. Equal blobs are stored once."""
+        padding, checksum = bytes(_padded(len(data)) - len(data)), xxhash.xxh3_128(data)
+        checksum.update(padding)
+        if (key := (len(data), checksum.hexdigest())) not in self._blobs:
+            self._file.writelines([data, padding])
+        return self._blobs.setdefault(key, len(self._blobs))
+
+    def finish(self) -> None:
+        directory, start = (
+            json.dumps({"blobs": list(self._blobs), "sections": self.sections}).encode(),
+            self._file.tell(),
+        )
+        self._file.write(directory)
+        self._file.seek(0)
+        self._file.write(_HEADER.pack(MAGIC, VERSION, start, xxhash.xxh3_128_digest(directory)))
+        self._file.flush()
+
+
+class Archive:
+    """It keeps its file open, and so outlives the file's name. Whatever is read is checked."""
+
+    def __init__(self, file: BinaryIO, subject: str) -> None:
+        self._file, self.subject, self._seeking = file, subject, threading.Lock()
+        weakref.finalize(self, file.close)
+        length, header = file.seek(0, os.SEEK_END), bytearray(_HEADER.size)
+        self._read_at(0, memoryview(header)[:length])
+        magic, version, start, checksum = _HEADER.unpack(header)
+        if magic != MAGIC:
+            raise FusileError(f"{subject} is not a file that Fusile has saved, or its beginning is damaged.")
+        if version > VERSION:
+            raise FusileError(
+                f"{subject} has format version {version}, and this Fusile reads up to {VERSION}. Upgrade Fusile."
+            )
+        if not _HEADER.size <= start < length:
+            raise DamagedFile(subject, "it is truncated")
+        self._read_at(start, memoryview(directory := bytearray(length - start)))
+        if header != _HEADER.pack(MAGIC, VERSION, start, xxhash.xxh3_128_digest(directory)):
+            raise DamagedFile(subject, "it is truncated, or its directory has changed")
+        self.checksum: bytes = checksum
+        """Of the directory, and so of all contents."""
+        with self.parsing():
+            contents = json.loads(directory)
+            self.sections: dict[str, int] = dict(contents["sections"])
+            self._sizes, self._checksums = map(list, zip(*contents["blobs"], strict=True))
+            self._starts = list(itertools.accumulate(map(_padded, self._sizes), initial=_HEADER.size))
+            if self._starts[-1] != start or not all(type(size) is int and size >= 0 for size in self._sizes):
+                raise ValueError("the blobs do not fill the file")
+
+    @contextmanager
+    def parsing(self) -> Iterator[None]:
+        """For making sense of contents whose checksums are right."""
+        try:
+            yield
+        except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError) as error:
+            raise DamagedFile(self.subject, f"its contents are malformed ({error})") from error
+
+    def read(self, blob: int) -> Array:
+        return self.read_together([blob])[0]
+
+    def read_together(self, blobs: Sequence[int]) -> list[Array]:
+        """Into one block, in this order: it can have huge pages, and prefetching runs on into the next blob."""
+        ends = list(itertools.accumulate((_padded(self._sizes[blob]) for blob in blobs), initial=0))
+        block = aligned_bytes(ends[-1])
+        homes = [block[start:end] for start, end in itertools.pairwise(ends)]
+        if len(block) < _THREADED_FROM:
+            list(map(self._fetch, blobs, homes))
+        else:
+            with ThreadPoolExecutor(min(_READERS, os.cpu_count() or 1)) as readers:
+                list(readers.map(self._fetch, blobs, homes))
+        return [home[: self._sizes[blob]] for blob, home in zip(blobs, homes, strict=True)]
+
+    def verify(self) -> None:
+        for blob in range(len(self._sizes)):
+            self._fetch(blob)
+
+    def _fetch(self, blob: int, home: Array | None = None) -> None:
+        """Without a `home`, the blob is only checked."""
+        size, checksum = _padded(self._sizes[blob]), xxhash.xxh3_128()
+        memory = np.empty(min(size, _PIECE), UINT8).data if home is None else home.data
+        for done in range(0, size, _PIECE):
+            piece = memory[0 if home is None else done :][: min(size - done, _PIECE)]
+            self._read_at(self._starts[blob] + done, piece)
+            checksum.update(piece)
+        if checksum.hexdigest() != self._checksums[blob]:
+            raise DamagedFile(self.subject, f"the {size} bytes from {self._starts[blob]} on fail their checksum")
+
+    def _read_at(self, position: int, memory: memoryview) -> None:
+        try:
+            if sys.platform != "win32" and hasattr(self._file, "name"):  # a forked process shares the file's position
+                count = os.preadv(self._file.fileno(), [memory], position)
+            else:
+                with self._seeking:
+                    self._file.seek(position)
+                    count = self._file.readinto(memory)  # type: ignore[attr-defined]
+        except OSError as error:
+            raise DamagedFile(self.subject, f"it cannot be read ({error.strerror})") from None
+        if count < len(memory):
+            raise DamagedFile(self.subject, "it is truncated")

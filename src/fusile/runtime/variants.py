@@ -1,0 +1,48 @@
+"""One compilation of a program, and all that an engine has compiled."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+from fusile.ir.guards import Guard
+from fusile.ir.inputs import TensorInfo
+from fusile.runtime.executable import Executable
+
+Occasion = Literal["declared", "optimal", "call"]
+Pairs = tuple[tuple[str, str], ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Variant:
+    """Valid for the calls that fit its inputs and pass its guards."""
+
+    occasion: Occasion  # the sizes that it was compiled for
+    inputs: Sequence[TensorInfo]
+    outputs: list[TensorInfo]
+    guards: Sequence[Guard]
+    executable: Executable
+
+
+@dataclass(frozen=True)
+class Compiled:
+    """What saves another engine the work of compiling."""
+
+    variants: Sequence[Variant] = ()
+    streams: Mapping[Pairs, tuple[dict[str, int], Compiled]] = field(default_factory=dict)  # see `StreamSource.axes`
+    spare: Sequence[Variant] = ()
+    """These count as variants only once a call has needed them."""
+
+    @property
+    def count(self) -> int:
+        return len(self.variants) + len(self.spare) + sum(inner.count for _, inner in self.streams.values())
+
+    def as_new(self) -> Compiled:
+        """For an engine that behaves as if it had never been called."""
+        return replace(
+            self,
+            variants=[variant for variant in self.variants if variant.occasion != "call"],
+            streams={pairs: (axes, inner.as_new()) for pairs, (axes, inner) in self.streams.items()},
+            spare=[variant for variant in self.variants if variant.occasion == "call"],
+        )
