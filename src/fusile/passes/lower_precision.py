@@ -35,7 +35,7 @@ def lower_precision(module: Module, dtype: DTypeLike, chosen: Callable[[Instruct
 
     @rule(Contraction)
     def narrow_operands(at: Instruction) -> Instruction | None:
-        if at.dtype != FLOAT32 or not chosen(at) or _is_outer_product(at):
+        if any(x.dtype != FLOAT32 for x in at.inputs) or not chosen(at) or _is_outer_product(at):
             return None
         if any(_overflows(x, narrow) for x in at.inputs):
             return None
