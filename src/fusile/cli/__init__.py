@@ -5,6 +5,7 @@ from typing import Any
 import click
 
 from fusile.cli import commands
+from fusile.cli.quantize import quantize
 from fusile.errors import FusileError
 
 
@@ -20,7 +21,9 @@ class _Group(click.Group):
             raise _Failure(str(error)) from error
 
 
-@click.group(cls=_Group, commands=[commands.run, commands.perf, commands.verify, commands.inspect, commands.explain])
+@click.group(
+    cls=_Group, commands=[commands.run, commands.perf, commands.verify, commands.inspect, commands.explain, quantize]
+)
 @click.version_option(package_name="fusile")
 def main() -> None:
     """Compiles ONNX models into fused machine code.
