@@ -1,16 +1,44 @@
 import os
+from functools import partial
 
 import numpy as np
 import pytest
 
 import fusile.api
+from tests.programs import WIDTHS, compile_for, compile_for_gpu
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 
-@pytest.fixture(params=["ref", "cpu"])
+def on_gpu(config):
+    return config.getoption("--suite-target") == "gpu"
+
+
+def pytest_ignore_collect(collection_path, config):
+    return (collection_path.name == "gpu" and not on_gpu(config)) or None
+
+
+def pytest_generate_tests(metafunc):
+    if "target" in metafunc.fixturenames:
+        metafunc.parametrize("target", ["gpu"] if on_gpu(metafunc.config) else ["ref", "cpu"], indirect=True)
+    if "compiled" in metafunc.fixturenames:
+        metafunc.parametrize("compiled", ["gpu"] if on_gpu(metafunc.config) else WIDTHS, indirect=True)
+
+
+@pytest.fixture
 def target(request):
     return request.param
+
+
+@pytest.fixture
+def compiled(request, compiled_once):
+    """Compiles for the CPU at each vector width, or for the GPU."""
+    return partial(compile_for, isa=WIDTHS[request.param]) if request.param in WIDTHS else compiled_once
+
+
+@pytest.fixture
+def compiled_once(request):
+    return compile_for_gpu if on_gpu(request.config) else compile_for
 
 
 @pytest.fixture
@@ -27,4 +55,6 @@ def compilations(monkeypatch):
 
 
 def pytest_addoption(parser):
-    parser.addoption("--suite-target", default="ref", help="the target on which tests/onnx_suite runs")
+    parser.addoption(
+        "--suite-target", default="ref", help="the target on which tests/onnx_suite runs; with gpu, all tests"
+    )

@@ -10,7 +10,7 @@ from fusile.ir.dims import value_of
 from fusile.ir.dtypes import is_float
 from fusile.ir.validate import validate
 from fusile.passes.rewriting import Rule, rewrite
-from fusile.targets import Options, cpu
+from fusile.targets import Options, cpu, find_target
 from fusile.targets.cpu.codegen.isa import host_isa
 from tests.oracle import assert_same
 
@@ -44,6 +44,10 @@ def random_feeds(source, seed=0, default=3, **sizes):
 def compile_for(source, isa=None, threads=2, target_type=cpu.Target, **options):
     """On the CPU, with the program validated after each pass."""
     return build_engine(open_source(source), target_type(Options(threads, validate=True), isa), **options)
+
+
+def compile_for_gpu(source, shapes=None, **options):
+    return build_engine(open_source(source), find_target("gpu", Options(validate=True, **options)), shapes)
 
 
 def assert_rewrites(step, before, after):

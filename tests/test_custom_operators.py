@@ -127,7 +127,6 @@ def test_a_built_in_name_is_refused():
         fusile.register_op(type("Add", (Sigmoid,), {"name": "add"})())
 
 
-@pytest.mark.parametrize("target", ["ref", "cpu"])
 def test_an_operator_may_return_an_array_that_it_reuses(target):
     kept = np.empty(3, np.float32)
     register(lambda context, x: np.multiply(x, 2, out=kept))

@@ -7,20 +7,14 @@ import pytest
 
 import fusile
 from fusile.ir.op import FACTORIES
-from fusile.targets import Options, cpu
 from fusile.targets.cpu.kernels.pointwise import EMITTERS
 from tests.oracle import assert_same
-from tests.programs import WIDTHS, compile_for, program, random_feeds
+from tests.programs import program, random_feeds
 
 AWKWARD = (1, 2, 3, 5, 7, 13, 15, 16, 17, 31, 33, 63, 65, 97)  # 1, primes, and one off each tile and vector
 INTEGERS = ("i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64")
 FLOATS = ("f16", "bf16", "f32", "f64")
 TOLERANCES = {"float16": 2e-3, "bfloat16": 2e-2, "float32": 1e-5}
-
-
-@pytest.fixture(params=WIDTHS)
-def compiled(request):
-    return lambda source: compile_for(source, WIDTHS[request.param])
 
 
 def check(compiled, text, calls=8, **fixed):
@@ -45,7 +39,7 @@ def with_specials(values):
 
 
 @pytest.mark.parametrize("dtype", ["f32", "f64", "f16", "i32", "i64", "u8", "bool"])
-def test_every_pointwise_operator_on_every_pair_of_special_values(dtype):
+def test_every_pointwise_operator_on_every_pair_of_special_values(compiled_once, dtype):
     source = program(f"main(a: {dtype}[n, 1], b: {dtype}[n]):\n pass")
     a, b = source.main.parameters.values()
     results = []
@@ -58,7 +52,7 @@ def test_every_pointwise_operator_on_every_pair_of_special_values(dtype):
                     continue
     source.main.add_return(results)
     values = with_specials(random_feeds(source, n=11)["b"])
-    feeds, engine = {"a": values[:, None], "b": values}, compile_for(source)
+    feeds, engine = {"a": values[:, None], "b": values}, compiled_once(source)
     assert len(results) > 8 and engine.host_steps == []
     for result, actual, expected in zip(results, engine.run(feeds), source.evaluate(feeds), strict=True):
         if "float" in expected.dtype.name:
@@ -69,10 +63,10 @@ def test_every_pointwise_operator_on_every_pair_of_special_values(dtype):
 
 
 @pytest.mark.parametrize("source", [*INTEGERS, *FLOATS, "bool"])
-def test_conversions(source):
+def test_conversions(compiled_once, source):
     x = "abs(x)" if source in FLOATS else "x"  # a negative float has no unsigned value
     results = ", ".join(f"convert({x}, dtype=dtype.{wanted})" for wanted in (*INTEGERS, *FLOATS, "bool"))
-    check(compile_for, f"main(x: {source}[35]):\n return {results}")
+    check(compiled_once, f"main(x: {source}[35]):\n return {results}")
 
 
 CHAINS = {
@@ -151,35 +145,6 @@ ATTENTION = """main(q: f32[2, m, 6, d], k: f32[2, {shared}, n, d], v: f32[2, {sh
     keys = transpose(mul(k, literal(f32[()](0.25))), order=[0, 1, 3, 2])
     weights = softmax(add(matmul(transpose(q, order=[0, 2, 1, 3]), keys, repeat={repeat}), mask))
     return tanh(matmul(where(isnan(weights), literal(f32[()](0)), weights), v, repeat={repeat}))"""
-
-
-@pytest.mark.parametrize(("repeat", "rows"), [(1, "m"), (3, "m"), (2, "301")])
-def test_attention_is_one_kernel(compiled, repeat, rows):
-    text = ATTENTION.format(repeat=repeat, shared=6 // repeat).replace(" m,", f" {rows},")
-    check(compiled, text, 5, m=[1, 7, 230], n=[1, 17, 33, 400], d=[5, 16])
-    source, events = program(text), []
-    compiled(source)._trace(random_feeds(source), events.append)
-    assert {event.instruction.op.name for event in events} & {"lowered.fused", "lowered.strip_attention"} == {
-        "lowered.strip_attention"
-    }
-
-
-@pytest.mark.parametrize("size", [2, 4])
-@pytest.mark.parametrize(("channels", "filters", "pads"), [(19, 70, [1, 1, 1, 1]), (3, 5, [2, 0, 0, 2])])
-def test_winograd(size, channels, filters, pads, compiled, monkeypatch, rng):
-    monkeypatch.setattr(cpu, "likeliest", lambda at, plans: next(plan for plan in plans if plan.winograd == size))
-    source = program(f"main(x: f32[n, {channels}, h, w], skip: f32[n, {filters}, h, w]):\n pass")
-    main, (x, skip) = source.main, source.main.parameters.values()
-    weights = main.add_literal(rng.standard_normal((filters, channels, 3, 3), np.float32))
-    main.add_instruction(
-        fusile.make_op("add"), main.add_instruction(fusile.make_op("convolution", pads=pads), x, weights), skip
-    )
-    check(compiled, source.to_text(), 5, n=[1, 3], h=AWKWARD[:9], w=AWKWARD[:11])
-    feeds = random_feeds(source, h=5, w=9)
-    expected = source.evaluate(feeds)
-    fusile.passes.run_passes(main, cpu.Target(Options()).passes())
-    assert "winograd_convolution" in str(source)
-    assert_same(source.evaluate(feeds), expected)
 
 
 WINDOWS = {

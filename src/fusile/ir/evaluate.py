@@ -11,7 +11,7 @@ from fusile.ir.dims import Dim
 from fusile.ir.guards import Guard, WrongGuess
 from fusile.ir.inputs import TensorInfo, bind_sizes, paired_dims
 from fusile.ir.module import Instruction, Module, ancestors
-from fusile.ir.op import Call, ControlOp
+from fusile.ir.op import Call, ControlOp, Transfer
 from fusile.ir.shape import CompoundShape, Shape
 
 Observer = Callable[[Instruction, Any, Mapping[str, int]], None]  # also gets the symbols known so far
@@ -91,8 +91,8 @@ def _bind(unknown: Sequence[Dim], shape: Shape, result: Any, sizes: dict[str, in
 
 
 def _blame(operand: Instruction) -> str:
-    while operand.viewed:
-        operand = operand.viewed
+    while operand.viewed or isinstance(operand.op, Transfer):
+        operand = operand.viewed or operand.inputs[0]
     return f" It comes from the input {operand.op.label!r}." if isinstance(operand.op, Parameter) else ""
 
 

@@ -151,6 +151,12 @@ class ControlOp(Op):
         raise NotImplementedError
 
 
+class Transfer(Op):
+    """An operator whose result is its first operand, in another memory."""
+
+    pure = False
+
+
 @dataclass(frozen=True)
 class Wrapper(Op):
     """An operator that tells how another one is run. It is spelled `wrapper.inner`."""

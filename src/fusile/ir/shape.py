@@ -171,16 +171,21 @@ class Shape:
         own = [0 if dim == 1 else stride for dim, stride in zip(self.dims, self.strides, strict=True)]
         return Shape(self.dtype, dims, [0] * (len(dims) - self.rank) + own)
 
-    def reshaped(self, dims: Dims) -> Shape | None:
-        """The same memory under other dimensions, if strides can express that."""
-        if self.standard:
-            return Shape(self.dtype, dims)
-        runs: list[tuple[Size, Size]] = []  # length and stride of each evenly spaced run of axes
+    def runs(self) -> list[tuple[Size, Size]]:
+        """The length and the stride of each run of axes whose elements are evenly spaced."""
+        runs: list[tuple[Size, Size]] = []
         for dim, stride in zip(self.dims, self.strides, strict=True):
             if runs and runs[-1][1] == stride * dim:
                 runs[-1] = runs[-1][0] * dim, stride
             elif dim != 1:
                 runs.append((dim, stride))
+        return runs
+
+    def reshaped(self, dims: Dims) -> Shape | None:
+        """The same memory under other dimensions, if strides can express that."""
+        if self.standard:
+            return Shape(self.dtype, dims)
+        runs = self.runs()
         strides: list[Size] = []
         covered: Size = 1
         for dim in reversed(dims):

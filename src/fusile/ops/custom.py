@@ -1,17 +1,20 @@
 """Operators that users write in Python."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from fusile.errors import FusileError
 from fusile.ir.dtypes import Array
+from fusile.ir.inputs import DeviceArray
 from fusile.ir.op import FACTORIES, Op
 from fusile.ir.shape import Shape
+
+Result = TypeVar("Result", bound=Array | DeviceArray)
 
 
 @dataclass(frozen=True)
@@ -68,21 +71,24 @@ class Custom(Op):
 
     def evaluate(self, *inputs: Array) -> Array:
         shapes = [Shape.of(x) for x in inputs]
-        with self._blamed("compute_shape"):
-            shape = self.infer(*shapes)
         aliases = self.overwritable(*shapes)
         operands = [
             x.copy() if at in aliases and not x.flags.writeable else np.asarray(x, order="C")
             for at, x in enumerate(inputs)
         ]
-        with self._blamed("compute"):
-            result = self.definition.compute(Context(dict(self.settings)), shape, operands)
-            if not isinstance(result, np.ndarray | np.generic):
-                raise FusileError(f"it must return an array, not {type(result).__name__}")
-            if Shape.of(result := np.asarray(result)) != Shape(shape.dtype, shape.dims):
-                raise FusileError(f"it returned {Shape.of(result)}, but compute_shape promised {shape}")
+        result = self.computed(shapes, operands, _as_array)
         # Any other array may be one that the operator keeps, and writes again in its next call.
         return result if any(np.may_share_memory(result, x) for x in inputs) else result.copy()
+
+    def computed(self, shapes: Sequence[Shape], operands: list[Any], received: Callable[[object], Result]) -> Result:
+        """What the user's `compute` returns, once it has been `received` and checked."""
+        with self._blamed("compute_shape"):
+            shape = self.infer(*shapes)
+        with self._blamed("compute"):
+            result = received(self.definition.compute(Context(dict(self.settings)), shape, operands))
+            if (found := Shape(result.dtype, result.shape)) != Shape(shape.dtype, shape.dims):
+                raise FusileError(f"it returned {found}, but compute_shape promised {shape}")
+        return result
 
     def accepts(self, *inputs: Shape) -> bool:
         return all(shape.standard for shape in inputs)
@@ -100,6 +106,12 @@ class Custom(Op):
             yield
         except Exception as error:
             raise FusileError(f"Error in {method} of: {self.name}: {str(error) or repr(error)}") from error
+
+
+def _as_array(result: object) -> Array:
+    if not isinstance(result, np.ndarray | np.generic):
+        raise FusileError(f"it must return an array, not {type(result).__name__}")
+    return np.asarray(result)
 
 
 _REGISTERED: set[str] = set()

@@ -9,7 +9,7 @@ from fusile.ir.dims import Size
 from fusile.ir.dtypes import Array
 from fusile.ir.evaluate import read_only
 from fusile.ir.guards import Guard
-from fusile.ir.op import Op, Wrapper
+from fusile.ir.op import Op, Transfer, Wrapper
 from fusile.ir.region import Region
 from fusile.ir.shape import Shape
 
@@ -100,10 +100,8 @@ class Join(Op, name="join"):
         return region if operand == 0 else super().backward_region(operand, region, inputs)
 
 
-class CopyToDevice(Op, name="copy_to_device"):
+class CopyToDevice(Transfer, name="copy_to_device"):
     """`copy_to_device(x, buffer)`"""
-
-    pure = False
 
     def infer(self, x: Shape, buffer: Shape) -> Shape:
         return buffer
@@ -117,10 +115,8 @@ class CopyToDevice(Op, name="copy_to_device"):
         return 1
 
 
-class CopyFromDevice(Op, name="copy_from_device"):
+class CopyFromDevice(Transfer, name="copy_from_device"):
     """A new array on the host."""
-
-    pure = False
 
     def infer(self, x: Shape) -> Shape:
         return x.as_standard()

@@ -104,6 +104,9 @@ class Convolution(Windowed, Contraction, name="convolution"):
             total += matrix @ under.reshape(len(x), self.groups, channels, total.shape[-1])
         return total.reshape(len(x), filters, *positions)
 
+    def is_depthwise(self, weights: Shape) -> bool:
+        return self.groups == weights.dims[0] != 1 and weights.dims[1] == 1
+
     def flops(self, result: Shape, x: Shape, weights: Shape) -> Size:
         return 2 * result.elements * product(weights.dims[1:])
 

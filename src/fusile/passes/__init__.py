@@ -12,6 +12,7 @@ from fusile.passes.inplace import inplace
 from fusile.passes.lower_precision import lower_precision
 from fusile.passes.lowering import lowering
 from fusile.passes.merge_common import merge_common_subexpressions
+from fusile.passes.merge_products import merge_products
 from fusile.passes.plan_memory import plan_memory
 from fusile.passes.replace_allocate import replace_allocate
 from fusile.passes.rewrite_quantization import rewrite_quantization
@@ -33,6 +34,7 @@ __all__ = [
     "lower_precision",
     "lowering",
     "merge_common_subexpressions",
+    "merge_products",
     "plan_memory",
     "replace_allocate",
     "rewrite_quantization",

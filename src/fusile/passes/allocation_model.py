@@ -13,8 +13,9 @@ def _plain_numbers(at: Instruction) -> bool:
 @dataclass(frozen=True)
 class AllocationModel:
     space: str = "host"  # where the target's buffers live
-    offload_copy: bool = False  # whether parameters and results are copied between the host and that space
+    offload_copy: bool = False  # whether values are copied between the host and that space
     has_kernel: Callable[[Instruction], bool] = _plain_numbers  # other instructions allocate their own results
+    reads_device: Callable[[Instruction], bool] = lambda at: False  # has no kernel, yet wants its operands there
 
 
 HOST = AllocationModel()

@@ -45,18 +45,22 @@ def lower_precision(module: Module, dtype: DTypeLike, chosen: Callable[[Instruct
     def narrow_at_the_source(at: Instruction) -> Instruction | None:
         """Rounding commutes with operators that only choose among values."""
         [x] = at.inputs
-        copies = isinstance(x.op, MaxPool | Concat) and not any(isinstance(r.op, Return) for r in x.readers)
+        copies = isinstance(x.op, MaxPool | Concat) and len(x.readers) == 1
         if (at.dtype, x.dtype) != (narrow, FLOAT32) or not (copies or isinstance(x.op, View)):
             return None
         return x.reading(*map(at.op, x.inputs))
 
     forget_sharing(module)
     own = {at for at in module if isinstance(at.op, Convert)}  # the model's conversions bind no other reader
-    rewrite(module, [narrow_operands, drop_idle_convert, narrow_at_the_source, fold_constant])
-    merge_common_subexpressions(module)
+    while rewrite(module, [narrow_operands, drop_idle_convert, narrow_at_the_source, fold_constant]):
+        merge_common_subexpressions(module)
+        for at in module:
+            if at.module and at.op == Convert(narrow) and at not in own:
+                _store_only_narrow(module, at)
     for at in module:
-        if at.module and at.op == Convert(narrow) and at not in own:
-            _store_only_narrow(module, at)
+        if at.op == Convert(FLOAT32) and at.inputs[0].dtype == narrow and at not in own:
+            for reader in list(at.readers)[1:]:  # each widens for itself, so that this fuses into it
+                _read_widened(module, reader, at, at.inputs[0])
 
 
 def _is_outer_product(at: Instruction) -> bool:
@@ -75,12 +79,15 @@ def _overflows(x: Instruction, narrow: DType) -> bool:
 
 
 def _store_only_narrow(module: Module, narrowed: Instruction) -> None:
-    """Other readers, such as a residual, widen the narrow value. Each does so itself, so that this fuses into it."""
+    """Other readers, such as a residual, take the narrow value too."""
     [wide] = narrowed.inputs
-    if wide.dtype != FLOAT32 or isinstance(wide.op, Parameter | Literal):
-        return
-    module.move(narrowed, before=module.after(wide))
-    for reader in list(wide.readers):
-        if reader is not narrowed and not isinstance(reader.op, Return):
-            again = module.insert(Convert(FLOAT32)(narrowed), before=reader, origins=reader.origins)
-            module.set_inputs(reader, [again if x is wide else x for x in reader.inputs])
+    if wide.dtype == FLOAT32 and not isinstance(wide.op, Parameter | Literal):
+        module.move(narrowed, before=module.after(wide))
+        for reader in list(wide.readers):
+            if reader is not narrowed and not isinstance(reader.op, Return):
+                _read_widened(module, reader, wide, narrowed)
+
+
+def _read_widened(module: Module, reader: Instruction, old: Instruction, narrow: Instruction) -> None:
+    widened = module.insert(Convert(FLOAT32)(narrow), before=reader, origins=reader.origins)
+    module.set_inputs(reader, [widened if x is old else x for x in reader.inputs])

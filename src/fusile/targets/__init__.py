@@ -7,13 +7,13 @@ from functools import partial
 from typing import Protocol, runtime_checkable
 
 from fusile.errors import FusileError
-from fusile.ir.dtypes import BFLOAT16, FLOAT16
+from fusile.ir.dtypes import BFLOAT16, FLOAT16, DType
 from fusile.ir.module import Module
 from fusile.passes.lower_precision import lower_precision
 from fusile.passes.runner import Pass, PassObserver, run_passes
 from fusile.runtime.executable import Executable, Intake, NativeForm
 
-TARGETS = ("cpu", "ref")
+TARGETS = ("cpu", "gpu", "ref")
 PRECISIONS = ("tf32", "fp16", "bf16")
 
 
@@ -31,9 +31,12 @@ class Options:
         if self.precision is not None and self.precision not in PRECISIONS:
             raise FusileError(f"There is no precision {self.precision!r}; choose from {list(PRECISIONS)}, or None.")
 
+    @property
+    def narrow_type(self) -> DType | None:
+        return {"fp16": FLOAT16, "bf16": BFLOAT16}.get(self.precision or "")
+
     def precision_passes(self) -> list[Pass]:
-        narrow = {"fp16": FLOAT16, "bf16": BFLOAT16}.get(self.precision or "")
-        return [] if narrow is None else [partial(lower_precision, dtype=narrow)]
+        return [] if self.narrow_type is None else [partial(lower_precision, dtype=self.narrow_type)]
 
 
 @dataclass(frozen=True)

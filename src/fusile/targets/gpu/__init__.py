@@ -1,0 +1,91 @@
+"""The GPU target: generated Triton kernels, replayed as graphs."""
+
+from dataclasses import replace
+from functools import partial
+
+from fusile import passes
+from fusile.errors import FusileError
+from fusile.ir.dtypes import FLOAT32
+from fusile.ir.module import Instruction, Module
+from fusile.ops.indexing import Concat
+from fusile.passes.forget_buffers import forget_buffers
+from fusile.passes.inplace import default_priority
+from fusile.passes.runner import Pass
+from fusile.runtime.bodies import Body
+from fusile.targets import Limits, Options, compile_module
+from fusile.targets.gpu.arrange_weights import arrange_weights
+from fusile.targets.gpu.attention import fuse_attention
+from fusile.targets.gpu.codegen.value import TYPES
+from fusile.targets.gpu.compiler import has_kernel
+from fusile.targets.gpu.limits import measure_limits
+
+try:
+    from fusile.targets.gpu.custom import is_device_custom
+    from fusile.targets.gpu.device import Device
+    from fusile.targets.gpu.executable import GpuExecutable
+    from fusile.targets.gpu.tuning import THOROUGH_CANDIDATES, USUAL_CANDIDATES, Tuner
+except ModuleNotFoundError as missing:
+    raise FusileError(f"The gpu target needs {missing.name}. Install it with: pip install 'fusile[gpu]'") from missing
+
+
+def _gets_buffer(at: Instruction) -> bool:
+    """A concat needs no kernel of its own: `eliminate_concat` turns it into its parts'."""
+    return has_kernel(at) or (isinstance(at.op, Concat) and at.dtype in TYPES)
+
+
+def _kernels_only(at: Instruction, operand: int) -> float:
+    return default_priority(at, operand) if has_kernel(at) else 0
+
+
+# A graph needs fixed addresses, so inputs and results are copied even if the caller's tensors are on the device.
+MEMORY = passes.AllocationModel("device", offload_copy=True, has_kernel=_gets_buffer, reads_device=is_device_custom)
+
+
+class Target:
+    def __init__(self, options: Options, device: Device | None = None) -> None:
+        self.options, self.device = options, device or Device()
+        self.intake = None if options.offload_copy else self.device.adopt
+        timed = THOROUGH_CANDIDATES if options.tune else USUAL_CANDIDATES
+        self.candidates = 1 if self.device.arch.interpreted else timed
+
+    def measure_limits(self) -> Limits | None:
+        if self.device.arch.interpreted:
+            return None
+        narrow = self.options.narrow_type
+        return measure_limits(partial(compile_module, self._inner()), FLOAT32 if narrow is None else narrow)
+
+    def passes(self) -> list[Pass]:
+        return [
+            forget_buffers,
+            passes.specialize,
+            passes.rewrite_quantization,
+            passes.simplify,
+            passes.merge_products,
+            *self.options.precision_passes(),
+            passes.choose_layouts,
+            arrange_weights,
+            fuse_attention,
+            partial(passes.fuse, fusible=has_kernel),
+            passes.auto_contiguous,
+            partial(passes.lowering, model=MEMORY),
+            passes.eliminate_contiguous,
+            partial(passes.replace_allocate, model=MEMORY),
+            passes.adjust_allocation,
+            passes.eliminate_concat,
+            partial(passes.inplace, priority=_kernels_only),
+            passes.plan_memory,
+        ]
+
+    def _inner(self) -> "Target":
+        """For modules that the host calls with NumPy's arrays."""
+        return Target(replace(self.options, observe=None, offload_copy=True), self.device)
+
+    def load(self, module: Module) -> GpuExecutable:
+        compile_body = partial(Body, compile_module=partial(compile_module, self._inner()))
+        tuner = Tuner(self.device, self.candidates, self.options.progress)
+        try:
+            return GpuExecutable(
+                module, tuner, compile_body, self.options.precision == "tf32", self.options.offload_copy
+            )
+        except MemoryError as error:
+            raise FusileError(f"There is not enough memory for this model: {error}.") from None

@@ -1,0 +1,1 @@
+"""A small typed language that emits Triton source."""

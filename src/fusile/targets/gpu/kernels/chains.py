@@ -1,0 +1,135 @@
+"""The kernel for any chain of pointwise operators and reductions."""
+
+from collections import ChainMap
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
+
+from fusile.ir.dtypes import BOOL, INT32, is_float, working_type
+from fusile.ir.module import Instruction
+from fusile.ir.shape import Dims
+from fusile.ops.fused import Fused
+from fusile.ops.pointwise import Add, Binary, Max, Mul
+from fusile.ops.reduce import Reduce, neutral_element
+from fusile.targets.gpu.codegen.kernel import Kernel
+from fusile.targets.gpu.codegen.tensor import Span, Tensor, Walk, block, extent, tiles, walks
+from fusile.targets.gpu.codegen.value import TYPES, Value, constant
+from fusile.targets.gpu.kernels.pointwise import EMITTERS, emit_chain, may_be_quick
+from fusile.targets.gpu.kernels.registry import Sizer, Writer, kernel
+from fusile.targets.gpu.planning import Plan, element_plans, row_plans
+
+_TRANSPOSED_WIDTH = 32
+
+
+def own_block(k: Kernel, plan: Plan, rows: Sequence[Walk], columns: Sequence[Walk]) -> tuple[Span, Span]:
+    """Launches a program for each block."""
+    row, column = k.programs(tiles(rows, plan.rows), tiles(columns, plan.columns))
+    return block(k, rows, row, plan.rows, 0), block(k, columns, column, plan.columns, 1)
+
+
+def reduce_rows(k: Kernel, combine: Binary, x: Value, width: int) -> Value:
+    """One value for each row of a block, in a block of one column."""
+    if x.dtype == BOOL:
+        return reduce_rows(k, combine, x.to(INT32), width).to(BOOL)
+
+    def by(function: str, x: Value) -> Value:
+        return Value(f"tl.{function}({x}, 1, keep_dims=True).to({TYPES[x.dtype]})", x.dtype)
+
+    if isinstance(combine, Mul):  # Triton has a running product, but no whole one
+        running = Value(f"tl.cumprod({x}, 1).to({TYPES[x.dtype]})", x.dtype)
+        return by("sum", k.lanes(width, 1).equals(width - 1).select(running, 0))
+    if isinstance(combine, Add):
+        return by("sum", x)
+    extreme = by("max" if isinstance(combine, Max) else "min", x)
+    return by("max", x.is_nan().to(INT32)).equals(0).select(extreme, float("nan")) if is_float(x.dtype) else extreme
+
+
+@kernel(Fused)
+class Chains(Writer):
+    """With reductions, a row is all the elements that one of their results stands for.
+
+    A row that fits in a block is read once. In a longer one, each reduction is a loop that computes its operand anew.
+    """
+
+    op: Fused
+
+    @cached_property
+    def reductions(self) -> list[Instruction]:
+        return [at for at in self.op.body if isinstance(at.op, Reduce)]
+
+    @cached_property
+    def dims(self) -> Dims:
+        return self.reductions[0].inputs[0].dims if self.reductions else self.result.dims
+
+    @cached_property
+    def source_order(self) -> list[int]:
+        """The axes as the largest operand has them in memory."""
+        shapes = [shape.broadcast_to(self.dims) for shape in (*self.operands, self.result)]
+        leader = max(shapes, key=lambda shape: sum(stride != 0 for stride in shape.strides))
+        return [axis for axis in leader.order if self.dims[axis] != 1]
+
+    @cached_property
+    def paths(self) -> tuple[list[Walk], list[Walk]]:
+        """The axes of the rows and of the columns. Without reductions, only a transposing copy needs rows."""
+        if self.reductions:
+            columns = [axis for axis in self.source_order if self.reductions[0].dims[axis] == 1]
+        else:
+            columns = [axis for axis in self.result.order if self.dims[axis] != 1]
+            columns = columns if columns[-1:] == self.source_order[-1:] else columns[-1:]
+        return walks(self.dims, (axis for axis in self.source_order if axis not in columns)), walks(self.dims, columns)
+
+    def plans(self, size: Sizer) -> Sequence[Plan]:
+        rows, columns = (size(extent(path)) for path in self.paths)
+        if self.reductions:
+            return row_plans(
+                rows, columns, any(walk.axis == self.source_order[-1] for walk in self.paths[1]), self.arch
+            )
+        return element_plans(rows, columns, self.arch, *[_TRANSPOSED_WIDTH] * bool(self.paths[0]))
+
+    def write(self, k: Kernel, plan: Plan, result: Tensor, *operands: Tensor) -> None:
+        [last], quick = self.op.body.results, may_be_quick(self.op.body)
+        sources = dict(zip(self.op.body.parameters.values(), operands, strict=True))
+        known: dict[Instruction, Value] = {}
+        if self.reductions:
+            [row] = k.programs(tiles(self.paths[0], plan.rows))
+            rows, whole = block(k, self.paths[0], row, plan.rows, 0), block(k, self.paths[1], 0, plan.columns, 1)
+        else:
+            rows, whole = own_block(k, plan, *self.paths)
+
+        def compute(at: Instruction, columns: Span) -> Value:
+            def read(parameter: Instruction) -> Value:
+                return sources[parameter].broadcast_to(self.dims).at(rows, columns).load()
+
+            return emit_chain(k, at, known if columns is whole else ChainMap({}, known), read, quick)
+
+        def pieces() -> Iterator[Span]:
+            if not plan.looped:
+                yield whole
+                return
+            with k.loop(0, k.index(tiles(self.paths[1], plan.columns))) as piece:
+                yield block(k, self.paths[1], piece, plan.columns, 1)
+
+        for at in self.reductions:
+            known[at] = _reduce(k, plan, at, pieces, compute)
+        if self.reductions and all(last.dims[walk.axis] == 1 for walk in self.paths[1]):
+            result.at(rows).store(compute(last, whole))
+        else:
+            for columns in pieces():
+                result.at(rows, columns).store(compute(last, columns))
+
+
+def _reduce(
+    k: Kernel,
+    plan: Plan,
+    at: Instruction,
+    pieces: Callable[[], Iterator[Span]],
+    compute: Callable[[Instruction, Span], Value],
+) -> Value:
+    assert isinstance(at.op, Reduce)
+    combine = at.op.combine
+    neutral = constant(neutral_element(combine, at.dtype), working_type(at.dtype))
+    total = k.variable(neutral.spread(plan.rows, plan.columns), "total")
+    for columns in pieces():
+        x = compute(at.inputs[0], columns)
+        x = (columns.inside.select(x, neutral) if columns.inside else x).spread(plan.rows, plan.columns)
+        total.value = EMITTERS[type(combine)](total.value, x) if plan.looped else x
+    return k.let(k.rounded(reduce_rows(k, combine, total.value, plan.columns), at.dtype))

@@ -1,0 +1,169 @@
+"""Matrix products, and convolutions as products whose left operand is gathered while it is read."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+from fusile.ir.dims import ceil_divide
+from fusile.ir.dtypes import INT32, working_type
+from fusile.ir.shape import Dims, Shape
+from fusile.ops.matmul import MatMul
+from fusile.ops.window import Convolution
+from fusile.targets.gpu.codegen.kernel import Kernel
+from fusile.targets.gpu.codegen.tensor import Span, Tensor, Walk, block, extent, tiles, walks
+from fusile.targets.gpu.codegen.value import Index, Value, constant
+from fusile.targets.gpu.kernels.epilogue import Epilogue
+from fusile.targets.gpu.kernels.registry import Sizer, Writer, kernel
+from fusile.targets.gpu.kernels.windows import Sliding
+from fusile.targets.gpu.planning import Plan, product_plans
+
+Blocks = Callable[[Index], tuple[Tensor, Tensor]]  # both operands' blocks at a step along the depth
+
+
+class Paths(NamedTuple):
+    """The result's axes by their roles, and the left operand's axes that are summed over."""
+
+    stack: list[Walk]
+    rows: list[Walk]
+    columns: list[Walk]
+    depth: list[Walk]
+
+
+class Product(Writer):
+    @property
+    @abstractmethod
+    def paths(self) -> Paths: ...
+
+    @abstractmethod
+    def blocks(self, k: Kernel, plan: Plan, a: Tensor, b: Tensor, stack: Span, rows: Span, columns: Span) -> Blocks: ...
+
+    def plans(self, size: Sizer) -> Sequence[Plan]:
+        stack, rows, columns, depth = (size(extent(path)) for path in self.paths)
+        return product_plans(stack, rows, columns, depth, self.operands[0].dtype, self.tf32, self.arch)
+
+    def write(self, k: Kernel, plan: Plan, result: Epilogue, a: Tensor, b: Tensor) -> None:
+        paths = self.paths
+        counts = [tiles(paths.rows, plan.rows), tiles(paths.columns, plan.columns)]
+        turn = -1 if plan.rows_first else 1
+        matrix, *tile, split = k.programs(extent(paths.stack), *counts[::turn], plan.splits)
+        row, column = tile[::turn]
+        rows, columns = block(k, paths.rows, row, plan.rows, 0), block(k, paths.columns, column, plan.columns, 1)
+        spans = Span(paths.stack, matrix), rows, columns
+        blocks_at = self.blocks(k, plan, a, b, *spans)
+        total = k.variable(constant(0, working_type(a.shape.dtype)).spread(plan.rows, plan.columns), "total")
+        steps = tiles(paths.depth, plan.depth)
+        share = ceil_divide(steps, plan.splits)
+        start, end = split * k.index(share), (split + 1) * k.index(share)
+        if share * plan.splits != steps:
+            end = k.typed(end).call("tl.minimum", k.index(steps))
+        with k.loop(start, end) as step:
+            left, right = (operand.load_raw() for operand in blocks_at(step))
+            left, right = left.spread(plan.rows, plan.depth), right.spread(plan.depth, plan.columns)
+            total.value = k.multiply_add(left, right, total.value)
+        if plan.splits == 1:
+            result.finish(total.value, *spans)
+        else:
+            _join_splits(k, plan, total.value, lambda whole: result.finish(whole, *spans))
+
+
+def _join_splits(k: Kernel, plan: Plan, part: Value, finish: Callable[[Value], None]) -> None:
+    """Each program leaves its sums and draws a ticket. The last adds all up in a fixed order, so results repeat."""
+    cells, program = plan.rows * plan.columns, Value("tl.program_id(0)", INT32)
+    parts = Tensor(k, k.scratch_pointer("parts", part.dtype, k.program_count * cells), Shape(part.dtype))
+    parts = parts.moved(k.lanes(plan.rows, 0) * plan.columns + k.lanes(plan.columns, 1))
+    parts.moved(program * cells).store(part)
+    tile = k.let(program // plan.splits, "tile")
+    tickets = k.scratch_pointer("tickets", INT32, k.program_count)
+    k.emit("tl.debug_barrier()")  # the one thread that draws the ticket vouches for the stores of all
+    ticket = k.let(Value(f"tl.atomic_add({tickets.name} + {tile}, 1, sem='acq_rel')", INT32), "ticket")
+    with k.when(ticket.equals(plan.splits - 1)):
+        first, *others = (
+            parts.moved((tile * plan.splits + at) * cells).load_raw(cached=False) for at in range(plan.splits)
+        )
+        finish(k.let(sum(others, first)))
+        Tensor(k, tickets, Shape(INT32), tile).store(constant(0, INT32))  # for the next kernel
+
+
+class Stack(NamedTuple):
+    """How the matrices of a stacked product pair up. Left matrices that share a right one count as more rows."""
+
+    own: list[Walk]
+    right: list[Walk]  # the same matrices, in an operand on the right
+    rows: list[Walk]
+
+
+def stacked(dims: Dims, repeat: int, rights: Sequence[Shape]) -> Stack:
+    rank, stack = len(dims), Stack([], [], [])
+    for axis, dim in enumerate(dims[:-2]):
+        if all(as_right(shape, dims).strides[axis] == 0 for shape in rights):
+            stack.rows.append(Walk(axis, dim))
+        else:
+            sharing = repeat if axis == rank - 3 else 1
+            stack.own.append(Walk(axis, dim // sharing, sharing))
+            stack.right.append(Walk(axis, dim // sharing))
+            stack.rows.append(Walk(axis, sharing))
+    stack.rows.append(Walk(rank - 2, dims[-2]))
+    return stack
+
+
+def as_right(shape: Shape, dims: Dims) -> Shape:
+    """An operand with as many stacking axes as a result of `dims`."""
+    return shape.broadcast_to((1,) * (len(dims) - shape.rank) + shape.dims)
+
+
+@kernel(MatMul)
+class MatrixProduct(Product):
+    @cached_property
+    def stack(self) -> Stack:
+        return stacked(self.result.dims, self.op.repeat, self.operands[1:])
+
+    @cached_property
+    def paths(self) -> Paths:
+        last = self.result.rank - 1
+        return Paths(
+            self.stack.own, self.stack.rows, walks(self.result.dims, [last]), [Walk(last, self.operands[0].dims[-1])]
+        )
+
+    def blocks(self, k: Kernel, plan: Plan, a: Tensor, b: Tensor, stack: Span, rows: Span, columns: Span) -> Blocks:
+        dims, [depth] = self.result.dims, self.paths.depth
+        a = a.viewed(as_right(a.shape, dims)).at(stack, rows).settled()
+        b = b.viewed(as_right(b.shape, dims)).at(stack.along(self.stack.right), columns).settled()
+
+        def blocks_at(step: Index) -> tuple[Tensor, Tensor]:
+            across = block(k, [depth], step, plan.depth, 1)
+            down = block(k, [depth._replace(axis=len(dims) - 2)], step, plan.depth, 0)
+            return a.at(across).masked(across.inside), b.at(down).masked(down.inside)
+
+        return blocks_at
+
+
+@kernel(Convolution)
+class ImplicitProduct(Product):
+    """Rows are pixels, columns are filters, and the depth runs through the window and then the channels."""
+
+    @cached_property
+    def paths(self) -> Paths:
+        dims, weights, groups = self.result.dims, self.operands[1].dims, self.op.groups
+        spatial, filters = range(2, len(dims)), dims[1] // groups
+        return Paths(
+            [Walk(1, groups, filters)], walks(dims, [0, *spatial]), [Walk(1, filters)], walks(weights, [*spatial, 1])
+        )
+
+    def blocks(self, k: Kernel, plan: Plan, a: Tensor, b: Tensor, stack: Span, rows: Span, columns: Span) -> Blocks:
+        [groups], [filters], (*window, channels) = stack.path, columns.path, self.paths.depth
+        image = Sliding(self.op, a.at(stack.along([groups._replace(step=channels.places)])), rows)
+        b = b.at(stack.along([groups._replace(axis=0)]), columns.along([filters._replace(axis=0)])).settled()
+
+        def blocks_at(step: Index) -> tuple[Tensor, Tensor]:
+            down = block(k, self.paths.depth, step, plan.depth, 0)
+            if channels.places % plan.depth == 0:  # the block lies under one tap, which is cheaper to find
+                tap, part = k.unflattened(step, [extent(window), channels.places // plan.depth])
+                under = image.under(Span(window, tap)).at(block(k, [channels], part, plan.depth, 1))
+            else:
+                across = block(k, self.paths.depth, step, plan.depth, 1)
+                tap, channel = k.unflattened(across.position, [extent(window), channels.places])
+                under = image.under(Span(window, tap)).at(Span([channels], channel)).masked(across.inside)
+            return under, b.at(down).masked(down.inside)
+
+        return blocks_at

@@ -1,0 +1,47 @@
+"""Which class writes the kernel for which operator."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from fusile.ir.dims import Size
+from fusile.ir.op import Op
+from fusile.ir.shape import Shape
+from fusile.targets.gpu.arch import Arch
+from fusile.targets.gpu.codegen.kernel import Kernel
+from fusile.targets.gpu.planning import Plan
+
+Sizer = Callable[[Size], int]
+
+
+@dataclass
+class Writer(ABC):
+    """One operator on operands of these shapes. It must be right for any strides."""
+
+    op: Any
+    result: Shape
+    operands: Sequence[Shape]
+    arch: Arch
+    tf32: bool
+
+    @abstractmethod
+    def plans(self, size: Sizer) -> Sequence[Plan]:
+        """Those that are right at a call's sizes, the likeliest first."""
+
+    @abstractmethod
+    def write(self, k: Kernel, plan: Plan, result: Any, *operands: Any) -> None:
+        """The result and the operands are `Tensor`s, but an `Anchor`'s result is an `Epilogue`."""
+
+
+W = TypeVar("W", bound=type[Writer])
+
+WRITERS: dict[type[Op], type[Writer]] = {}
+
+
+def kernel(*kinds: type[Op]) -> Callable[[W], W]:
+    def register(writer: W) -> W:
+        WRITERS.update(dict.fromkeys(kinds, writer))
+        return writer
+
+    return register

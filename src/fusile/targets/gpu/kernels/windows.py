@@ -1,0 +1,83 @@
+"""Kernels that slide a window over each channel by itself: pools and depthwise convolutions."""
+
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+
+from fusile.ir.dtypes import working_type
+from fusile.ops.pointwise import Add
+from fusile.ops.reduce import neutral_element
+from fusile.ops.window import Convolution, MaxPool, SumPool, Windowed
+from fusile.targets.gpu.codegen.kernel import Kernel
+from fusile.targets.gpu.codegen.tensor import Span, Tensor, Walk, extent, walks
+from fusile.targets.gpu.codegen.value import Index, constant
+from fusile.targets.gpu.kernels.chains import own_block
+from fusile.targets.gpu.kernels.epilogue import Epilogue
+from fusile.targets.gpu.kernels.pointwise import EMITTERS
+from fusile.targets.gpu.kernels.registry import Sizer, Writer, kernel
+from fusile.targets.gpu.planning import Plan, element_plans
+
+_UNROLLED_TAPS = 9
+_WIDEST = 64  # channels; a block of more pixels finds more of its windows in the cache
+
+
+class Sliding:
+    """The input of a windowed operator, as seen from some pixels of its result. Padding is masked."""
+
+    def __init__(self, op: Windowed, x: Tensor, pixels: Span) -> None:
+        k, (batch, *spatial), rank = x.kernel, pixels.path, len(op.strides)
+        strided = [walk._replace(step=stride) for walk, stride in zip(spatial, op.strides, strict=True)]
+        before = sum(pad * stride for pad, stride in zip(op.pads[:rank], x.shape.strides[2:], strict=True))
+        self.op, self.x = op, x.at(pixels.along([batch, *strided])).moved(k.index(-before)).settled()
+        places = k.unflattened(pixels.position, [walk.places for walk in pixels.path])[1:]
+        self.corners = {
+            axis: k.let(k.typed(places[axis] * op.strides[axis] - k.index(op.pads[axis])), "corner")
+            for axis in range(rank)
+            if any(pad != 0 for pad in op.pads[axis::rank])
+        }
+
+    def under(self, taps: Span) -> Tensor:
+        k, dilations = self.x.kernel, self.op.dilations
+        x = self.x.at(taps.along([walk._replace(step=gap) for walk, gap in zip(taps.path, dilations, strict=True)]))
+        offsets = k.unflattened(taps.position, [walk.places for walk in taps.path])
+        for axis, corner in self.corners.items():
+            place = k.let(corner + offsets[axis] * dilations[axis], "place")
+            x = x.masked(place >= 0, place < k.index(x.shape.dims[2 + axis]))
+        return x
+
+
+@kernel(MaxPool, SumPool)
+class Channelwise(Writer):
+    """Rows are pixels, and columns are channels."""
+
+    @cached_property
+    def paths(self) -> tuple[list[Walk], list[Walk]]:
+        return walks(self.result.dims, [0, *range(2, self.result.rank)]), walks(self.result.dims, [1])
+
+    def plans(self, size: Sizer) -> Sequence[Plan]:
+        pixels, channels = (size(extent(path)) for path in self.paths)
+        return element_plans(pixels, channels, self.arch, _WIDEST)
+
+    def write(self, k: Kernel, plan: Plan, result: Epilogue, x: Tensor, weights: Tensor | None = None) -> None:
+        pixels, channels = own_block(k, plan, *self.paths)
+        image = Sliding(self.op, x.at(channels), pixels)
+        sizes = weights.shape.dims[2:] if weights else self.op.window
+        window = [Walk(axis, size) for axis, size in enumerate(sizes, 2)]
+        combine = Add() if isinstance(self.op, Convolution) else self.op.combine
+        neutral = constant(neutral_element(combine, x.shape.dtype), working_type(x.shape.dtype))
+        total = k.variable(neutral.spread(plan.rows, plan.columns), "total")
+        for tap in _taps(k, window):
+            value = (under := image.under(Span(window, tap))).load()
+            if weights:
+                value *= weights.at(channels.along([Walk(0, self.result.dims[1])]), Span(window, tap)).load()
+            elif under.mask and not isinstance(combine, Add):
+                value = under.mask.select(value, neutral)
+            total.value = EMITTERS[type(combine)](total.value, value)
+        result.finish(total.value, pixels, channels)
+
+
+def _taps(k: Kernel, window: Sequence[Walk]) -> Iterator[Index]:
+    """A small window is unrolled, and a larger one by its rows, so that several loads are under way at once."""
+    count, row = extent(window), window[-1].places
+    unrolled = next((taps for taps in (count, row) if isinstance(taps, int) and 0 < taps <= _UNROLLED_TAPS), 1)
+    with k.loop(0, k.index(count // unrolled)) as step:
+        yield from (step * unrolled + tap for tap in range(unrolled))

@@ -1,0 +1,37 @@
+import numpy as np
+import pytest
+
+import fusile
+from fusile.targets import Options, cpu
+from tests.oracle import assert_same
+from tests.programs import program, random_feeds
+from tests.targets.test_operators import ATTENTION, AWKWARD, check
+
+
+@pytest.mark.parametrize(("repeat", "rows"), [(1, "m"), (3, "m"), (2, "301")])
+def test_attention_is_one_kernel(compiled, repeat, rows):
+    text = ATTENTION.format(repeat=repeat, shared=6 // repeat).replace(" m,", f" {rows},")
+    check(compiled, text, 5, m=[1, 7, 230], n=[1, 17, 33, 400], d=[5, 16])
+    source, events = program(text), []
+    compiled(source)._trace(random_feeds(source), events.append)
+    assert {event.instruction.op.name for event in events} & {"lowered.fused", "lowered.strip_attention"} == {
+        "lowered.strip_attention"
+    }
+
+
+@pytest.mark.parametrize("size", [2, 4])
+@pytest.mark.parametrize(("channels", "filters", "pads"), [(19, 70, [1, 1, 1, 1]), (3, 5, [2, 0, 0, 2])])
+def test_winograd(size, channels, filters, pads, compiled, monkeypatch, rng):
+    monkeypatch.setattr(cpu, "likeliest", lambda at, plans: next(plan for plan in plans if plan.winograd == size))
+    source = program(f"main(x: f32[n, {channels}, h, w], skip: f32[n, {filters}, h, w]):\n pass")
+    main, (x, skip) = source.main, source.main.parameters.values()
+    weights = main.add_literal(rng.standard_normal((filters, channels, 3, 3), np.float32))
+    main.add_instruction(
+        fusile.make_op("add"), main.add_instruction(fusile.make_op("convolution", pads=pads), x, weights), skip
+    )
+    check(compiled, source.to_text(), 5, n=[1, 3], h=AWKWARD[:9], w=AWKWARD[:11])
+    feeds = random_feeds(source, h=5, w=9)
+    expected = source.evaluate(feeds)
+    fusile.passes.run_passes(main, cpu.Target(Options()).passes())
+    assert "winograd_convolution" in str(source)
+    assert_same(source.evaluate(feeds), expected)
