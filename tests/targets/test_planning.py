@@ -11,6 +11,7 @@ from fusile.targets import Options, cpu
 from fusile.targets.cpu.codegen.isa import Isa
 from fusile.targets.cpu.codegen.jit import assembly, object_code, with_callees
 from fusile.targets.cpu.compiler import write_kernel
+from fusile.targets.cpu.integer_winograd import IntegerWinograd
 from fusile.targets.cpu.kernels.registry import _WRITERS
 from fusile.targets.cpu.kernels.tile import tile_for, tile_routine
 from fusile.targets.cpu.planning import plans_for
@@ -20,8 +21,8 @@ from tests.oracle import assert_same, parse_model, run_onnxruntime
 from tests.programs import WIDTHS, program
 
 OTHER_PROCESSORS = {
-    "AVX-512": Isa("x86_64-unknown-linux-gnu", "skylake-avx512", "", 64, 32, 32 << 10, 1 << 20),
-    "NEON": Isa("aarch64-unknown-linux-gnu", "neoverse-n1", "", 16, 32, 64 << 10, 1 << 20),
+    "AVX-512": Isa("x86_64-unknown-linux-gnu", "skylake-avx512", "+ssse3,+avx512bw", 64, 32, 32 << 10, 1 << 20),
+    "NEON": Isa("aarch64-unknown-linux-gnu", "neoverse-n1", "+dotprod", 16, 32, 64 << 10, 1 << 20),
 }
 
 
@@ -100,14 +101,15 @@ OTHER_FAMILIES = """g (float[n, 40] x, int64[n, 2] at, float[300, 40] many)
 }"""
 
 
-QUANTIZED_FAMILIES = """g (uint8[n, 32, 9, 20] x, float[m, 20] real) => (a, b, c, d) <float s = {0.5}> {
+QUANTIZED_FAMILIES = """g (uint8[n, 64, 20, 20] x, float[m, 20] real) => (a, b, c, d, e) <float s = {0.5}> {
     a = MatMulInteger(x, matrix)
     b = ConvInteger(x, dense)
-    c = ConvInteger<group = 32>(x, depthwise)
+    e = ConvInteger<strides = [2, 2]>(x, dense)
+    c = ConvInteger<group = 64>(x, depthwise)
     weights = DequantizeLinear(matrix, s)
     d = MatMul(real, weights)
 }"""
-QUANTIZED_WEIGHTS = {"matrix": (20, 20), "dense": (4, 32, 3, 3), "depthwise": (32, 1, 3, 3)}
+QUANTIZED_WEIGHTS = {"matrix": (20, 20), "dense": (64, 64, 3, 3), "depthwise": (64, 1, 3, 3)}
 
 
 @pytest.mark.parametrize("name", OTHER_PROCESSORS)
@@ -128,5 +130,6 @@ def test_every_kernel_family_compiles_for_other_processors(name):
                 op, operands = unwrapped(at.op), at.input_shapes[: -1 if isinstance(at.op, Lowered) else None]
                 code = write_kernel(op, at.shape, tuple(operands), isa).code
                 codes = {type(op): code, type((getattr(op, "anchor", None) or at).op): code} | codes
-    assert [kind for kind in _WRITERS if not any(issubclass(family, kind) for family in codes)] == []
+    unused = [kind for kind in _WRITERS if not any(issubclass(family, kind) for family in codes)]
+    assert unused == ([] if isa.is_x86 else [IntegerWinograd])
     assert all(object_code(code, isa).startswith(b"\x7fELF") for code in with_callees(codes.values()))

@@ -15,7 +15,7 @@ from fusile.targets.cpu.codegen.dots import WORD, Dot
 from fusile.targets.cpu.codegen.isa import Isa, host_isa
 from fusile.targets.cpu.codegen.jit import assembly
 from fusile.targets.cpu.integer_panels import NO_PLACE, IntegerPanels
-from fusile.targets.cpu.kernels.integer_products import strip_routine
+from fusile.targets.cpu.kernels.integer_tile import byte_routine
 from fusile.targets.cpu.kernels.tile import tile_for
 from tests.oracle import assert_same, node_model, parse_model
 from tests.programs import WIDTHS, compile_for
@@ -61,6 +61,9 @@ def check(model, folded, *calls, isa=None, tolerance=0):
         assert_same(engine.run(feeds), oracle.run(feeds), tolerance)
     assert engine.host_steps == []
     assert folded in {name for names, _ in kernels(model, isa) for name in names}
+    program = fusile.parse_onnx(model)
+    fusile.passes.run_passes(program.main, cpu.Target(Options(), isa).passes())
+    assert_same(program.evaluate(calls[0]), oracle.run(calls[0]), tolerance)
 
 
 @pytest.mark.parametrize("machine", MACHINES)
@@ -103,6 +106,24 @@ def test_integer_convolution_is_exact(seed):
     check(model, folded, {"x": x}, isa=list(MACHINES.values())[seed % len(MACHINES)])
 
 
+@pytest.mark.skipif(Dot.of(host_isa()) is not Dot.PAIRS, reason="only x86 without VNNI takes Winograd for integers")
+@pytest.mark.parametrize(
+    ("machine", "channels", "folded"),
+    [
+        ("8 lanes", 96, "integer_winograd"),
+        ("16 lanes", 64, "integer_winograd"),
+        ("8 lanes", 128, "packed_integer_convolution"),
+    ],
+)
+def test_winograd_is_exact_up_to_the_end_of_its_range(machine, channels, folded):
+    """The greatest sums of 96 channels fit its 26 bits, and those of 128 do not."""
+    rng = np.random.default_rng(8)
+    feeds = {"x": extremes(rng, np.uint8, 3, channels, 15, 18), "zero": np.array(77, np.uint8)}
+    weights = {"w": extremes(rng, np.int8, 70, channels, 3, 3)}
+    model = node_model("ConvInteger", feeds, weights, inputs=["x", "w", "zero"], symbolic=False, pads=[1, 0, 2, 1])
+    check(model, folded, feeds, isa=MACHINES[machine])
+
+
 @pytest.mark.parametrize("dot", Dot)
 @pytest.mark.parametrize("spread", [5, 20, 60, 1000])
 def test_panels_keep_the_weights_and_no_chain_can_overflow(dot, spread):
@@ -133,7 +154,7 @@ def test_panels_keep_the_weights_and_no_chain_can_overflow(dot, spread):
     ids=lambda value: getattr(value, "cpu", ""),
 )
 def test_each_processor_gets_its_dot_product(isa, instruction):
-    assert assembly(strip_routine(isa, 1), isa).count(instruction) >= tile_for(isa, INT32).vectors * 3
+    assert assembly(byte_routine(isa, 1), isa).count(instruction) >= tile_for(isa, INT32).vectors * 3
 
 
 def residual_block(dtype):
@@ -273,3 +294,20 @@ def test_only_the_gathered_rows_are_dequantized(dims):
     assert all(
         at.dtype.itemsize == 1 for names, at in kernels(model) if names == ["literal"] and at.shape.elements >= 960
     )
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.int8])
+def test_bytes_round_half_to_even_and_saturate(dtype):
+    x = np.float32([-np.inf, -3e38, -1e10, *np.arange(-300, 300, 0.25), 1e10, 3e38, np.inf])
+    model = node_model("QuantizeLinear", {"x": x}, {"scale": np.float32(0.5), "zero": dtype(7)})
+    check(model, "round_to_byte", {"x": x})
+
+
+def test_lower_precision_keeps_quantized_weights():
+    rng = np.random.default_rng(9)
+    model = parse_model(
+        "g (float[3, 32] x) => (y) { b = DequantizeLinear(w, s) y = MatMul(x, b) }",
+        weights={"w": integers(rng, np.int8, 32, 20), "s": scales(rng, 20)},
+    )
+    feeds = {"x": rng.standard_normal((3, 32), np.float32)}
+    assert_same(fusile.compile(model, precision="bf16").run(feeds), fusile.compile(model, "ref").run(feeds))

@@ -17,6 +17,7 @@ from fusile.passes.simplify import simplify
 from fusile.targets.cpu.codegen.dots import WORD, Dot
 from fusile.targets.cpu.codegen.isa import Isa
 from fusile.targets.cpu.integer_panels import IntegerPanels
+from fusile.targets.cpu.integer_winograd import IntegerWinograd, transform_weights
 from fusile.targets.cpu.kernels.tile import tile_for
 from fusile.targets.cpu.pack_weights import is_depthwise, padded
 from fusile.targets.cpu.packed_ops import Pack
@@ -38,7 +39,11 @@ def pack_quantized(module: Module, isa: Isa, threads: int = 1, choose: Planner =
         if isinstance(at.op, DequantizingMatMul):
             return _dequantizing_matmul(at, at.op, plan, width)
         if isinstance(at.op, IntegerConvolution):
-            return _integer_convolution(at, at.op, plan, width, dot)
+            return (
+                _winograd(at, at.op, plan, width)
+                if plan.winograd
+                else _integer_convolution(at, at.op, plan, width, dot)
+            )
         return _integer_matmul(at, plan, width, dot)
 
     if rewrite(module, [pack]):
@@ -89,9 +94,27 @@ def _integer_convolution(at: Instruction, op: IntegerConvolution, plan: Plan, wi
         **plan.blocks,
     )
     pixels = Transpose(channels_last(x.shape.rank))(with_channels_last(padded(x, op, zero)))
-    totals = Literal(matrices.sum(1, INT32).reshape(filters, *[1] * len(window)))()
-    excess = Mul()(Sub()(Convert(INT32)(zero), Literal(np.array(dot.centre, INT32))()), totals)
-    return Sub()(packed(pixels, Literal(panels.lines)(), Literal(panels.places)()), excess)
+    return _less_zero(packed(pixels, Literal(panels.lines)(), Literal(panels.places)()), weights, zero, dot.centre)
+
+
+def _winograd(at: Instruction, op: IntegerConvolution, plan: Plan, width: int) -> Instruction:
+    x, literal, zero = at.inputs
+    weights = literal.op.evaluate()
+    packed = IntegerWinograd(
+        pads=op.pads,
+        channels_last=op.channels_last,
+        size=plan.winograd,
+        filters=len(weights),
+        block_tiles=plan.rows,
+        least_tasks=plan.tasks,
+    )
+    return _less_zero(packed(x, Literal(transform_weights(weights, plan.panels, width))(), zero), weights, zero, 0)
+
+
+def _less_zero(sums: Instruction, weights: Array, zero: Instruction, centre: int) -> Instruction:
+    """From a convolution of the bytes less `centre` to that of the bytes less `zero`."""
+    totals = Literal(weights.sum(tuple(range(1, weights.ndim)), INT32, keepdims=True)[:, 0])()
+    return Sub()(sums, Mul()(Sub()(Convert(INT32)(zero), Literal(np.array(centre, INT32))()), totals))
 
 
 def _dequantizing_matmul(at: Instruction, op: DequantizingMatMul, plan: Plan, width: int) -> Instruction:

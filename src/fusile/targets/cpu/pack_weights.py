@@ -20,7 +20,7 @@ from fusile.targets.cpu.codegen.memory import NATIVE_TYPES
 from fusile.targets.cpu.kernels.tile import tile_for
 from fusile.targets.cpu.packed_ops import DirectMatMul, Pack, PackedConvolution, PackedMatMul
 from fusile.targets.cpu.planning import Planner, likeliest, plans_for
-from fusile.targets.cpu.winograd import WinogradConvolution, transform_weights
+from fusile.targets.cpu.winograd import FILTER_TRANSFORMS, WinogradConvolution, transform_weights
 
 _DIRECT_ROWS = 256  # with more, packing once beats packing for each block of rows
 _NARROWED_FROM = 1 << 14  # elements; smaller weights stay in cache anyway
@@ -70,7 +70,7 @@ def pack_weights(module: Module, isa: Isa, threads: int = 1, choose: Planner = l
         filters, channels, *window = weights.dims
         if plan.winograd:
             transformed = transform_weights(
-                weights.op.evaluate(), plan.winograd, plan.panels, tile_for(isa, at.dtype).columns
+                weights.op.evaluate(), FILTER_TRANSFORMS[plan.winograd], plan.panels, tile_for(isa, at.dtype).columns
             )
             return WinogradConvolution(
                 pads=op.pads,

@@ -13,14 +13,16 @@ from fusile.ir.dtypes import FLOAT32
 from fusile.ir.module import Instruction
 from fusile.ops.quantized_products import IntegerConvolution, IntegerMatMul
 from fusile.ops.window import Convolution
-from fusile.targets.cpu import winograd
-from fusile.targets.cpu.codegen.dots import WORD
+from fusile.targets.cpu import integer_winograd, winograd
+from fusile.targets.cpu.codegen.dots import WORD, Dot
 from fusile.targets.cpu.codegen.isa import Isa
 from fusile.targets.cpu.kernels.tile import tile_for
 
 # The cost model's unit is the time of one multiply-add in the register tile.
 _FETCH = 16  # of a weight from memory
 _TRANSFORM = 24  # of one element of a Winograd tile
+_BYTE_WORD = 1.7  # four bytes times four, without a dot product
+_HALF_WORD = 1.1  # two int16 times two
 _TASKS_PER_THREAD = 4  # so that a slow thread's work can be taken over
 
 _PIECE_SHARE = 1.5  # of the first-level cache: a piece of a panel may stream from the second, and long ones do best
@@ -80,12 +82,14 @@ class _Sizes:
 def plans_for(at: Instruction, isa: Isa, threads: int) -> list[Plan]:
     """For a matmul or a convolution that is not depthwise. The first is the best guess; tuning tries the others."""
     sizes = _Sizes.of(at)
-    if isinstance(at.op, IntegerMatMul | IntegerConvolution):
-        sizes = replace(sizes, depth=ceil(sizes.depth / WORD))
-    direct = _blocks(at, sizes, isa, threads)
-    ranked = [(sizes.depth * sizes.columns * max(sizes.rows, _FETCH), direct)]
-    if _suits_winograd(at):
-        ranked += [_winograd(at, sizes, size, isa, threads) for size in winograd.SIZES]
+    words = (
+        replace(sizes, depth=ceil(sizes.depth / WORD))
+        if isinstance(at.op, IntegerMatMul | IntegerConvolution)
+        else sizes
+    )
+    cost = _BYTE_WORD if words is not sizes else 1
+    ranked = [(words.depth * sizes.columns * max(cost * sizes.rows, _FETCH), _blocks(at, words, isa, threads))]
+    ranked += [_winograd(at, sizes, size, isa, threads) for size in _winograd_sizes(at, isa)]
     best, *others = (plan for _, plan in sorted(ranked, key=lambda pair: pair[0]))
     step = tile_for(isa, at.dtype).rows
     half = max(best.rows // step // 2, 1) * step
@@ -115,19 +119,30 @@ def _blocks(at: Instruction, sizes: _Sizes, isa: Isa, threads: int) -> Plan:
     return Plan(rows, next(fair, width), depth)
 
 
-def _suits_winograd(at: Instruction) -> bool:
+def _winograd_sizes(at: Instruction, isa: Isa) -> tuple[int, ...]:
     match at:
-        case Instruction(Convolution(strides=(1, 1), dilations=(1, 1), groups=1), [_, Instruction(Literal(weights))]):
-            fits = weights.shape[2:] == winograd.WINDOW and at.dtype == FLOAT32 and weights.size > 0
-            return fits and bool(np.isfinite(weights).all())
-    return False
+        case Instruction(
+            Convolution(strides=(1, 1), dilations=(1, 1), groups=1), [_, Instruction(Literal(weights)), *_]
+        ) if weights.shape[2:] == winograd.WINDOW and weights.size:
+            if at.dtype == FLOAT32 and np.isfinite(weights).all():
+                return winograd.SIZES
+            # A true dot product of bytes leaves little to gain, and a vector of bytes has no masked load.
+            fits = Dot.of(isa) is Dot.PAIRS and weights.shape[1] % (isa.vector_bytes // 2) == 0
+            if isinstance(at.op, IntegerConvolution) and fits and integer_winograd.is_exact_for(weights):
+                return (integer_winograd.SIZE,)
+    return ()
 
 
-def _winograd(at: Instruction, sizes: _Sizes, size: int, isa: Isa, threads: int) -> tuple[int, Plan]:
+def _winograd(at: Instruction, sizes: _Sizes, size: int, isa: Isa, threads: int) -> tuple[float, Plan]:
     tile, places, channels = tile_for(isa, at.dtype), (size + 2) ** 2, sizes.depth // 9
+    pace = 1.0
+    if isinstance(at.op, IntegerConvolution):
+        channels, pace = channels // 2, _HALF_WORD
     height, width = map(typical, at.dims[2:])
     tiles = sizes.rows // max(height * width, 1) * ceil(height / size) * ceil(width / size)
-    cost = places * (channels * sizes.columns * max(tiles, _FETCH) + tiles * (channels + sizes.columns) * _TRANSFORM)
+    cost = places * (
+        channels * sizes.columns * max(pace * tiles, _FETCH) + tiles * (channels + sizes.columns) * _TRANSFORM
+    )
     panels = min(max(_WINOGRAD_FILTERS // tile.columns, 1), ceil(sizes.columns / tile.columns))
     row_bytes = places * (channels + panels * tile.columns) * at.dtype.itemsize
     tiles_in_block = max(int(isa.second_cache * _WINOGRAD_SHARE) // row_bytes // tile.rows, _WINOGRAD_LEAST_TILES)

@@ -38,7 +38,7 @@ def add_dots(total: Value, steps: Sequence[tuple[Value, Value]]) -> Value:
     isa = total.function.isa
     steps = [(a.splat(total.lanes), b) for a, b in steps]
     if (dot := Dot.of(isa)) is Dot.PAIRS:
-        return total + _sum_pairs(isa, steps)
+        return total + _sum_pairs(steps)
     for a, b in steps:
         if dot is Dot.VNNI:
             size = min(WORD * total.lanes, 64 if isa.has("avx512vnni") else 32)
@@ -50,6 +50,13 @@ def add_dots(total: Value, steps: Sequence[tuple[Value, Value]]) -> Value:
     return total
 
 
+def add_half_dots(total: Value, steps: Sequence[tuple[Value, Value]]) -> Value:
+    """Likewise for words of two int16, where the processor has `Dot.PAIRS`."""
+    size = _pair_bytes(total)
+    halves = ((a.splat(total.lanes).bitcast(INT16), b.bitcast(INT16)) for a, b in steps)
+    return sum((_call(_PAIR_INSTRUCTIONS[size][1], INT32, size, *pair) for pair in halves), total)
+
+
 _PAIR_INSTRUCTIONS = {
     16: ("x86.ssse3.pmadd.ub.sw.128", "x86.sse2.pmadd.wd"),
     32: ("x86.avx2.pmadd.ub.sw", "x86.avx2.pmadd.wd"),
@@ -57,8 +64,13 @@ _PAIR_INSTRUCTIONS = {
 }
 
 
-def _sum_pairs(isa: Isa, steps: Sequence[tuple[Value, Value]]) -> Value:
-    size = min(WORD * steps[0][1].lanes, 64 if isa.has("avx512bw") else 32 if isa.has("avx2") else 16)
+def _pair_bytes(words: Value) -> int:
+    isa = words.function.isa
+    return min(WORD * words.lanes, 64 if isa.has("avx512bw") else 32 if isa.has("avx2") else 16)
+
+
+def _sum_pairs(steps: Sequence[tuple[Value, Value]]) -> Value:
+    size = _pair_bytes(steps[0][1])
     of_bytes, of_halves = _PAIR_INSTRUCTIONS[size]
     halves = reduce(Value.__add__, (_call(of_bytes, INT16, size, a.bitcast(UINT8), b.bitcast(INT8)) for a, b in steps))
     return _call(of_halves, INT32, size, halves, halves.like(1).splat(halves.lanes))

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from fusile.ir.dims import Size, ceil_divide, maximum, minimum, product, static
-from fusile.ir.dtypes import INT64
+from fusile.ir.dtypes import INT64, DType
 from fusile.ir.shape import Shape
 from fusile.targets.cpu.codegen.kernel import CACHE_LINE, TASK_ELEMENTS, Kernel
 from fusile.targets.cpu.codegen.tensor import Lanes, Tensor
@@ -17,11 +17,15 @@ from fusile.targets.cpu.winograd import WinogradConvolution, transform_input, tr
 
 @kernel(WinogradConvolution)
 def winograd(k: Kernel, op: WinogradConvolution, result: Epilogue, x: Tensor, weights: Tensor) -> None:
-    _Winograd(k, op, result, x, weights).write()
+    Winograd(k, op, result, x, weights, x.dtype).write()
 
 
-class _Winograd:
-    def __init__(self, k: Kernel, op: WinogradConvolution, result: Epilogue, x: Tensor, weights: Tensor) -> None:
+class Winograd:
+    transform_back = staticmethod(transform_output)
+
+    def __init__(
+        self, k: Kernel, op: WinogradConvolution, result: Epilogue, x: Tensor, weights: Tensor, transformed: DType
+    ) -> None:
         self.k, self.op, self.result, self.x, self.weights = k, op, result, x, weights
         batch, _, self.height, self.width = result.result.dims
         self.span, self.lanes = op.size + 2, k.isa.lanes(x.dtype)
@@ -29,16 +33,17 @@ class _Winograd:
         blocks, fair = ceil_divide(product(self.grid), op.block_tiles), op.least_tasks
         blocks += -blocks % fair * minimum(blocks // fair, 1)  # once each thread has one, all get equally many
         self.blocks = Split(product(self.grid), blocks)
-        groups, _, self.panels, self.channels, self.columns = weights.dims
+        groups, _, self.panels, self.depth, self.columns = weights.dims
+        self.channels = self.depth * (weights.dtype.itemsize // transformed.itemsize)
         self.shares = Split(groups, minimum(groups, ceil_divide(op.least_tasks, maximum(self.blocks.blocks, 1))))
-        self.inputs = self._by_place(self.blocks.longest, self.channels)
-        self.sums = self._by_place(self.panels, self.blocks.longest, self.columns)
+        self.inputs = self._by_place(transformed, self.blocks.longest, self.channels)
+        self.sums = self._by_place(weights.dtype, self.panels, self.blocks.longest, self.columns)
 
-    def _by_place(self, *dims: Size) -> Tensor:
+    def _by_place(self, dtype: DType, *dims: Size) -> Tensor:
         """Scratch for each place in a tile. The places lie an odd number of lines apart, to spread over the cache."""
-        line = CACHE_LINE // self.x.dtype.itemsize
+        line = CACHE_LINE // dtype.itemsize
         stride = (ceil_divide(product(dims), 2 * line) * 2 + 1) * line
-        memory = self.k.scratch(self.x.dtype, self.span**2, stride)
+        memory = self.k.scratch(dtype, self.span**2, stride)
         return memory.viewed(Shape(memory.dtype, (self.span**2, *dims), (stride, *Shape(memory.dtype, dims).strides)))
 
     def write(self) -> None:
@@ -48,18 +53,24 @@ class _Winograd:
         with k.parallel([self.blocks.blocks, self.shares.blocks], TASK_ELEMENTS) as (block, share):
             first, last = self.blocks.bounds(block)
             for channels in k.vector_loop(self.channels, self.lanes):
-                zeros[(channels,)] = k.constant(0, zeros.dtype)
+                zeros[(channels,)] = self._padding()
             with k.loop(last - first) as tile:
-                offsets[(tile,)] = tile * self.channels
+                offsets[(tile,)] = tile * self.depth
                 self._transform_in(tile, k.unravel(first + tile, self.grid), zeros)
             start, stop = self.shares.bounds(share)
             with k.loop(stop, start=start) as group:
                 with k.nest([self.span**2, self.panels]) as (place, panel):
                     right, ahead = (self.weights.at(group, place, panel + step).pointer for step in (0, 1))
-                    piece = Piece(self.inputs.at(place).pointer, right, self.channels, ahead=ahead)
+                    piece = Piece(self.inputs.at(place).pointer.cast(right.dtype), right, self.depth, ahead=ahead)
                     self._multiply(piece, last - first, offsets, self.sums.at(place, panel))
                 with k.loop(last - first) as tile:
                     self._transform_out(tile, k.unravel(first + tile, self.grid), group)
+
+    def _padding(self) -> Value:
+        return self.k.constant(0, self.x.dtype)
+
+    def _unscaled(self, total: Value) -> Value:
+        return total
 
     def _multiply(self, whole: Piece, rows: Value, offsets: Tensor, sums: Tensor) -> None:
         k, tile = self.k, tile_for(self.k.isa, self.x.dtype)
@@ -85,11 +96,12 @@ class _Winograd:
             pixels.at(*place).pointer.store_pointer(zeros.pointer)
             with k.when((y >= 0) & (y < self.x.dims[2]) & (x >= 0) & (x < self.x.dims[3])):
                 pixels.at(*place).pointer.store_pointer(self.x.at(image, 0, y, x).pointer)
-        for channels in k.vector_loop(self.channels, self.lanes):
+        for channels in k.vector_loop(self.channels, k.isa.vector_bytes // self.inputs.dtype.itemsize):
             columns = []
             for j in range(span):
                 addresses = (pixels.at(i, j).pointer.load_pointer(zeros.dtype) for i in range(span))
-                columns.append(transform_input([Tensor(k, address, zeros.shape)[(channels,)] for address in addresses]))
+                column = (Tensor(k, address, zeros.shape)[(channels,)] for address in addresses)
+                columns.append(transform_input([pixel.convert(self.inputs.dtype) for pixel in column]))
             for i, row in enumerate(zip(*columns, strict=True)):
                 for j, value in enumerate(transform_input(row)):
                     self.inputs[i * span + j, tile, channels] = value
@@ -97,18 +109,18 @@ class _Winograd:
     def _transform_out(self, tile: Value, index: Sequence[Value], group: Value) -> None:
         k, size, span, (image, *corner) = self.k, self.op.size, self.span, index
         top, left = (at * size for at in corner)
-        halfway, whole = k.scratch(self.x.dtype, size, span, self.lanes), Lanes(k.index(0), self.lanes)
+        halfway, whole = k.scratch(self.sums.dtype, size, span, self.lanes), Lanes(k.index(0), self.lanes)
         start, count = group * (self.panels * self.columns), static(self.panels * self.columns)
         for filters in k.vector_loop(self.op.filters, self.lanes, start, (start + count).at_most(self.op.filters)):
             panel, column = k.unravel(filters.start - start, [self.panels, self.columns])
             with k.masked(None):
                 for j in range(span):
                     sums = [self.sums[i * span + j, panel, tile, Lanes(column, self.lanes)] for i in range(span)]
-                    for i, value in enumerate(transform_output(sums)):
+                    for i, value in enumerate(self.transform_back(sums)):
                         halfway[i, j, whole] = value
             with k.loop((k.index(self.height) - top).at_most(size)) as line:
                 with k.masked(None):
-                    row = transform_output([halfway[line, j, whole] for j in range(span)])
+                    row = self.transform_back([halfway[line, j, whole] for j in range(span)])
                 for j, value in enumerate(row):
                     with k.when(left + j < self.width):
-                        self.result[image, filters, top + line, left + j] = value
+                        self.result[image, filters, top + line, left + j] = self._unscaled(value)
