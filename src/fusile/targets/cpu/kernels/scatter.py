@@ -1,12 +1,14 @@
 """Kernels that read and write at coordinates."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 
+from fusile.ir.dims import product
 from fusile.ops.scatter import COMBINATIONS, Pick, Scatter, point_dims
 from fusile.targets.cpu.codegen.kernel import Kernel
 from fusile.targets.cpu.codegen.tensor import Index, Tensor, regrouped
 from fusile.targets.cpu.codegen.value import Value
-from fusile.targets.cpu.kernels.gather import checked_index
+from fusile.targets.cpu.kernels.gather import checked_index, checking_unused
 from fusile.targets.cpu.kernels.pointwise import combine
 from fusile.targets.cpu.kernels.registry import kernel
 
@@ -25,8 +27,10 @@ def _place(
 @kernel(Pick)
 def pick(k: Kernel, op: Pick, result: Tensor, data: Tensor, *coordinates: Tensor) -> None:
     depth = max(len(coordinate.dims) for coordinate in coordinates)
-    for at in k.elements(result, cost=len(coordinates)):
-        result[at] = data[*_place(k, data, coordinates, at[:depth], op.from_end), *at[depth:]]
+    place = partial(_place, k, data, coordinates, from_end=op.from_end)
+    with checking_unused(k, result.dims[:depth], product(result.dims[depth:]), place):
+        for at in k.elements(result, cost=len(coordinates)):
+            result[at] = data[*place(at[:depth]), *at[depth:]]
 
 
 @kernel(Scatter)
