@@ -191,7 +191,8 @@ _free_lock = _python_api("PyThread_free_lock", None, ctypes.c_void_p)
 class _Crew:
     """The workers of one process, and the memory that they share."""
 
-    def __init__(self, threads: int) -> None:
+    def __init__(self, threads: int, native: _Native) -> None:
+        self.native = native
         self.process, self.busy = os.getpid(), threading.Lock()
         self.words = aligned_bytes((_SEATS + threads * _LINE) * 8).view(INT64)
         self.words[:], self.words[_THREADS] = 0, threads
@@ -200,14 +201,14 @@ class _Crew:
         self.words[_SEATS + _LOCK :: _LINE] = self.locks
         for lock in self.locks:
             _acquire_lock(lock, 1)
-        self.workers = [
-            threading.Thread(target=self._serve, args=(me,), name="fusile", daemon=True) for me in range(1, threads)
-        ]
-        for worker in self.workers:
-            worker.start()
+
+    def start(self) -> None:
+        with suppress(RuntimeError):  # the process may have no more threads; the others steal a missing one's tasks
+            for me in range(1, len(self.locks)):
+                threading.Thread(target=self._serve, args=(me,), name="fusile", daemon=True).start()
 
     def _serve(self, me: int) -> None:
-        while (crowded := _native().serve(self.address, me)) >= 0:
+        while (crowded := self.native.serve(self.address, me)) >= 0:
             # On a busy machine Linux keeps waking a worker beside its caller, where its spinning only harms.
             allowed = os.sched_getaffinity(0)
             with suppress(OSError):  # there may be no other core
@@ -217,7 +218,7 @@ class _Crew:
     def dismiss(self) -> None:
         if self.process == os.getpid():
             self.words[_STOPPING] = 1
-            _native().announce(self.address)
+            self.native.announce(self.address)
 
     def __del__(self) -> None:
         for lock in self.locks:  # each worker holds a reference until it has left
@@ -229,18 +230,24 @@ class Pool:
 
     def __init__(self, threads: int) -> None:
         self.threads = threads
-        self._drive = _native().drive
-        self._crew: _Crew | None = None
+        self._native = _native()  # threads that start together may each make one, whose code lives as long as it does
+        self._crews: dict[int, _Crew] = {}  # by process
 
     def run(self, table: int, count: int, frame: int, scratch: int, share: int, parallel: bool) -> int:
         """Returns the index of a step that failed, or else -1. While the workers are busy, a call runs alone."""
         if parallel and self.threads > 1:
-            if (crew := self._crew) is None or crew.process != os.getpid():
-                crew = self._crew = _Crew(self.threads)
-                weakref.finalize(self, crew.dismiss)
+            crew = self._crews.get(os.getpid()) or self._hire()
             if crew.busy.acquire(blocking=False):
                 try:
-                    return int(self._drive(table, count, frame, scratch, share, crew.address))
+                    return int(self._native.drive(table, count, frame, scratch, share, crew.address))
                 finally:
                     crew.busy.release()
-        return int(self._drive(table, count, frame, scratch, share, 0))
+        return int(self._native.drive(table, count, frame, scratch, share, 0))
+
+    def _hire(self) -> _Crew:
+        """Of calls that arrive together, only one starts workers."""
+        new = _Crew(self.threads, self._native)
+        if (crew := self._crews.setdefault(new.process, new)) is new:
+            weakref.finalize(self, crew.dismiss)
+            crew.start()
+        return crew
