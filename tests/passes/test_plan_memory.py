@@ -1,5 +1,7 @@
 import itertools
+from collections import defaultdict
 
+import numpy as np
 import pytest
 
 import fusile
@@ -34,3 +36,28 @@ def test_buffers_that_are_live_together_never_overlap_at_any_size(name, rng):
 def test_the_arena_is_close_to_the_live_tensors(name):
     use = memory_use(planned(name), {"batch": 2, "sequence": 64, "height": 64, "width": 64})
     assert use.peak_live_bytes <= use.arena_bytes <= 1.1 * use.peak_live_bytes
+
+
+@pytest.mark.parametrize("window", [20, 150])
+def test_a_crowd_of_live_buffers_never_overlaps_and_still_shares_memory(window, rng):
+    """Each of 400 values of mixed sizes is read again up to `window` steps later."""
+    main = fusile.Program().main
+    shapes = [[fusile.Dim("n"), 16], [fusile.Dim("m"), 48], [fusile.Dim("n"), 80], [7, 16]]
+    sources = [main.add_parameter(f"x{at}", fusile.Shape("float32", dims)) for at, dims in enumerate(shapes)]
+    total, due = main.add_literal(np.float32([[0]])), defaultdict(list)
+    for step in range(400 + window):
+        if step < 400:
+            value = main.add_instruction(fusile.make_op("neg"), sources[rng.integers(len(sources))])
+            due[step + rng.integers(window // 2, window)].append(value)
+        for value in due[step]:
+            part = main.add_instruction(fusile.make_op("reduce_sum", axes=[0, 1]), value)
+            total = main.add_instruction(fusile.make_op("add"), total, part)
+    fusile.passes.run_passes(main, [fusile.passes.lowering, fusile.passes.plan_memory])
+    aliases, places = Aliases.of(main), [at for at in main if isinstance(at.op, Place)]
+    first, last = np.array([(aliases.place[at], aliases.last_read(at)) for at in places]).T
+    together = np.triu(first <= last[:, None], 1)
+    for sizes in ({"n": 1, "m": 90}, {"n": 90, "m": 1}, {"n": 64, "m": 64}):
+        low, length = np.array([[value_of(x, sizes) for x in (at.op.start, at.shape.bytes)] for at in places]).T
+        assert not (together & (low < (low + length)[:, None]) & (low[:, None] < low + length)).any()
+        assert (low + length).max() <= (use := memory_use(main, sizes)).arena_bytes
+    assert use.arena_bytes <= 1.6 * use.peak_live_bytes

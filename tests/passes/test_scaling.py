@@ -39,3 +39,16 @@ def calls_in_passes(join, count):
 @pytest.mark.parametrize("join", [chain, wide, nested])
 def test_work_grows_with_the_instructions(join):
     assert calls_in_passes(join, 240) < 11 * calls_in_passes(join, 30)
+
+
+def test_planning_grows_with_the_buffers_that_are_live_at_once():
+    def calls(count):
+        main = Program().main
+        x = main.add_parameter("x", Shape("float32", [Dim("n"), 16]))
+        main.insert(reduce(make_op("add"), [main.add_instruction(make_op("neg"), x) for _ in range(count)]))
+        passes.lowering(main)
+        with cProfile.Profile() as profile:
+            passes.plan_memory(main)
+        return pstats.Stats(profile).total_calls
+
+    assert calls(800) < 4.4 * calls(200)

@@ -5,8 +5,10 @@ from dataclasses import replace
 from fusile.ir.builtins import Buffer
 from fusile.ir.module import Module
 from fusile.ops.memory import Lowered
+from fusile.passes.runner import takes_module
 
 
+@takes_module
 def adjust_allocation(module: Module) -> None:
     """Gives each kernel whose result no longer has its buffer's layout a buffer that does."""
     for at in module:

@@ -3,8 +3,10 @@
 from fusile.ir.module import Instruction, Module
 from fusile.ops.pointwise import Contiguous, Copy
 from fusile.passes.forget_buffers import forget_sharing
+from fusile.passes.runner import takes_module
 
 
+@takes_module
 def auto_contiguous(module: Module) -> None:
     """Copies each value that is not standard, for all of its readers but views and copies.
 

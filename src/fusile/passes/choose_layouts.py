@@ -9,6 +9,7 @@ from fusile.ops.views import Reshape, Transpose
 from fusile.ops.window import Windowed, channels_last
 from fusile.passes.forget_buffers import forget_sharing
 from fusile.passes.rewriting import rewrite, rule
+from fusile.passes.runner import takes_module
 
 
 def with_channels_last(x: Instruction) -> Instruction:
@@ -38,6 +39,7 @@ def produce_transposed(at: Instruction) -> Instruction | None:
     return None
 
 
+@takes_module
 def choose_layouts(module: Module) -> None:
     """States each choice as a `layout` copy, which `fuse` then merges into the producer."""
     forget_sharing(module)

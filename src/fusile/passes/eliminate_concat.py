@@ -12,8 +12,10 @@ from fusile.ops.pointwise import Contiguous
 from fusile.ops.views import Slice
 from fusile.passes.forget_buffers import forget_overwrites
 from fusile.passes.relayout import tolerates
+from fusile.passes.runner import takes_module
 
 
+@takes_module
 def eliminate_concat(module: Module) -> None:
     """Each part's kernel gets a slice of the concat's buffer. A part that cannot move there is copied.
 

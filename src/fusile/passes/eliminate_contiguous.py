@@ -5,8 +5,10 @@ from fusile.ops.memory import unwrapped
 from fusile.ops.pointwise import Contiguous
 from fusile.passes.forget_buffers import forget_sharing
 from fusile.passes.relayout import tolerates
+from fusile.passes.runner import takes_module
 
 
+@takes_module
 def eliminate_contiguous(module: Module) -> None:
     """Lets each reader of a `contiguous` read its source instead, if it and all that follows accept that layout."""
     forget_sharing(module)

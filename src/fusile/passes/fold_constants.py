@@ -8,6 +8,7 @@ from fusile.ops.quantize import DequantizeLinear
 from fusile.ops.views import Broadcast
 from fusile.passes.forget_buffers import forget_sharing
 from fusile.passes.rewriting import constant_data, rewrite, rule
+from fusile.passes.runner import takes_module
 
 _SMALL = 1 << 16  # elements
 
@@ -29,6 +30,7 @@ def fold_constant(at: Instruction) -> Instruction | None:
     return fold(at, [evaluate_constant(operand) for operand in at.inputs])
 
 
+@takes_module
 def fold_constants(module: Module) -> None:
     forget_sharing(module)
     rewrite(module, [fold_constant])

@@ -15,11 +15,13 @@ from fusile.ops.matmul import Anchor
 from fusile.ops.pointwise import Contiguous, Layout, Pointwise
 from fusile.ops.reduce import Reduce
 from fusile.passes.forget_buffers import forget_sharing
+from fusile.passes.runner import takes_module
 
 MAX_GROUP = 64  # instructions; a longer chain gains nothing, and LLVM's time grows faster than its length
 _WIDENING_STEPS = 3  # a conversion, a zero point and a scale
 
 
+@takes_module
 def fuse(module: Module, fusible: Callable[[Instruction], bool] = lambda at: at.shape.is_numeric) -> None:
     """`fusible` tells which instructions the target can generate code for."""
     forget_sharing(module)

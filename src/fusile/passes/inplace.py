@@ -9,6 +9,7 @@ from fusile.ops.matmul import Contraction
 from fusile.ops.memory import InPlace, Lowered, unwrapped
 from fusile.ops.views import Identity, Reshape
 from fusile.passes.aliases import Aliases
+from fusile.passes.runner import takes_module
 
 Priority = Callable[[Instruction, int], float]
 
@@ -22,6 +23,7 @@ def default_priority(at: Instruction, operand: int) -> float:
     return 2 if isinstance(op.anchor.op if isinstance(op, Fused) and op.anchor else op, Contraction) else 1
 
 
+@takes_module
 def inplace(module: Module, priority: Priority = default_priority, donate: Collection[str] = ()) -> None:
     """Turns `op` into `inplace.op` wherever an operand has the result's layout and is dead afterwards.
 

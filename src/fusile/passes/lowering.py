@@ -5,8 +5,10 @@ from fusile.ir.module import Module
 from fusile.ops.memory import Lowered
 from fusile.passes.allocation_model import HOST, AllocationModel
 from fusile.passes.device_copies import insert_device_copies
+from fusile.passes.runner import takes_module
 
 
+@takes_module
 def lowering(module: Module, model: AllocationModel = HOST) -> None:
     """Wraps each instruction that has a kernel in `lowered`, with a new allocation as its last operand."""
     module.seal()

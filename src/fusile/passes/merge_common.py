@@ -3,8 +3,10 @@
 from fusile.ir.module import Instruction, Module
 from fusile.ir.op import ControlOp, Op
 from fusile.passes.forget_buffers import forget_sharing
+from fusile.passes.runner import takes_module
 
 
+@takes_module
 def merge_common_subexpressions(module: Module) -> None:
     """Of equal pure instructions on equal operands, the first serves for all."""
     forget_sharing(module)

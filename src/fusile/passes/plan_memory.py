@@ -1,5 +1,7 @@
 """Packing the buffers into arenas, so that those which are never live together share memory."""
 
+import heapq
+from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -10,9 +12,11 @@ from fusile.ir.dtypes import UINT8
 from fusile.ir.module import Instruction, Module
 from fusile.ir.shape import Shape
 from fusile.passes.aliases import Aliases
+from fusile.passes.runner import takes_module
 
 ALIGNMENT = 64  # bytes: a cache line
 _MAX_CASES = 6
+_MAX_LIVE = 64  # blocks among which gaps are sought, at a cost that grows with the square
 
 
 @dataclass(eq=False)
@@ -22,9 +26,9 @@ class _Block:
     last: int
     size: Size
     neighbours: list["_Block"] = field(default_factory=list)  # live at the same time
-    ends: list[Size] = field(default_factory=list)  # the block ends at the largest of these
 
 
+@takes_module
 def plan_memory(module: Module) -> None:
     """Replaces each allocation with a `place` in an arena, at an offset that is a formula of the sizes.
 
@@ -40,26 +44,48 @@ def plan_memory(module: Module) -> None:
             size = ceil_divide(at.shape.bytes, ALIGNMENT) * ALIGNMENT
             arenas[at.op.space, stage].append(_Block(at, index, aliases.last_read(at), size))
     for (space, _), blocks in arenas.items():
-        _find_neighbours(blocks)
-        starts = _offsets(_stacked(blocks))
-        total = maximum(*_largest(end for block in blocks for end in block.ends))
+        starts, total = _offsets(_stacked(blocks))
         arena = Allocate(Shape(UINT8, [total]), space)()
         for block in blocks:
             module.substitute(block.buffer, Place(block.buffer.shape, starts[block])(arena))
 
 
-def _find_neighbours(blocks: list[_Block]) -> None:
+def _find_neighbours(blocks: list[_Block]) -> set[_Block]:
+    """Returns the crowd: the longest-lived blocks wherever too many are live. They become nobody's neighbours."""
     live: list[_Block] = []
+    crowd: set[_Block] = set()
     for block in blocks:
         live = [other for other in live if other.last >= block.first]
+        if len(live) == _MAX_LIVE:
+            crowd.add(longest := max(live, key=lambda other: other.last))
+            live.remove(longest)
         for other in live:
             other.neighbours.append(block)
             block.neighbours.append(other)
         live.append(block)
+    return crowd
 
 
 def _stacked(blocks: list[_Block]) -> list[_Block]:
-    """The blocks from the bottom up. At typical sizes, each takes the lowest gap that the larger ones left."""
+    """The blocks from the bottom up."""
+    crowd = _find_neighbours(blocks)
+    return _in_lanes([x for x in blocks if x in crowd]) + _in_gaps([x for x in blocks if x not in crowd])
+
+
+def _in_lanes(blocks: list[_Block]) -> list[_Block]:
+    """Each takes over the lane of a dead block of about its size, or else opens a new one. That needs no search."""
+    lanes: dict[_Block, tuple[int, int]] = {}
+    taken: dict[int, list[tuple[int, int]]] = defaultdict(list)  # for each magnitude, a heap of (until when, lane)
+    for block in blocks:
+        heap = taken[magnitude := typical(block.size).bit_length()]
+        lane = heapq.heappop(heap)[1] if heap and heap[0][0] < block.first else len(heap)
+        heapq.heappush(heap, (block.last, lane))
+        lanes[block] = magnitude, lane
+    return sorted(blocks, key=lanes.__getitem__)
+
+
+def _in_gaps(blocks: list[_Block]) -> list[_Block]:
+    """At typical sizes, each takes the lowest gap that the larger ones left."""
     spans: dict[_Block, tuple[int, int]] = {}
     for size, block in sorted(((typical(block.size), block) for block in blocks), key=lambda pair: -pair[0]):
         start = 0
@@ -71,20 +97,20 @@ def _stacked(blocks: list[_Block]) -> list[_Block]:
     return sorted(blocks, key=spans.__getitem__)
 
 
-def _offsets(stacked: list[_Block]) -> dict[_Block, Size]:
-    """At any sizes, a block starts where the neighbours below it end."""
+def _offsets(stacked: list[_Block]) -> tuple[dict[_Block, Size], Size]:
+    """At any sizes, a block starts where the blocks that it lands on end. Also returns the height of the stack."""
     starts: dict[_Block, Size] = {}
-    under: dict[_Block, set[_Block]] = {}
+    times = [0]
+    skyline: list[list[Size]] = [[]]  # from each of the times on, the stack ends at the largest of these
     for block in stacked:
-        below = [other for other in block.neighbours if other in under]
-        buried = set[_Block]()  # each ends before another one starts
-        for other in sorted(below, key=lambda other: -len(under[other])):
-            if other not in buried:
-                buried |= under[other]
-        under[block] = buried.union(below)
-        cases = _largest(end for other in below if other not in buried for end in other.ends)
-        starts[block], block.ends = maximum(*cases), [case + block.size for case in cases]
-    return starts
+        left, right = bisect_right(times, block.first) - 1, bisect_right(times, block.last)
+        cases = _largest(end for ends in skyline[left:right] for end in ends)
+        starts[block] = maximum(*cases)
+        steps = {times[left]: skyline[left], block.first: [case + block.size for case in cases]}
+        if right == len(times) or block.last + 1 < times[right]:
+            steps[block.last + 1] = skyline[right - 1]
+        times[left:right], skyline[left:right] = steps, steps.values()
+    return starts, maximum(*_largest(end for ends in skyline for end in ends))
 
 
 def _largest(sizes: Iterable[Size]) -> list[Size]:

@@ -4,8 +4,10 @@ from fusile.ir.builtins import Allocate, OutputParameter
 from fusile.ir.module import Module
 from fusile.passes.aliases import Aliases
 from fusile.passes.allocation_model import HOST, AllocationModel
+from fusile.passes.runner import takes_module
 
 
+@takes_module
 def replace_allocate(module: Module, model: AllocationModel = HOST) -> None:
     """A buffer that a result fills becomes an output parameter, and any other one of the target's allocations."""
     module.seal()

@@ -9,6 +9,7 @@ from fusile.ops.pointwise import Add, Clip, Convert, Div, Mul, Round, Sub
 from fusile.ops.quantize import DequantizeLinear, QuantizeLinear
 from fusile.passes.forget_buffers import forget_sharing
 from fusile.passes.rewriting import rewrite, rule
+from fusile.passes.runner import takes_module
 
 
 def _as(dtype: DType, x: Instruction) -> Instruction:
@@ -36,6 +37,7 @@ def _dequantize(at: Instruction) -> Instruction:
     return _as(at.dtype, Mul()(steps, _as(wide, scale)))
 
 
+@takes_module
 def rewrite_quantization(module: Module) -> None:
     """Replaces `quantizelinear` and `dequantizelinear` with plain arithmetic that gives identical results."""
     forget_sharing(module)

@@ -6,9 +6,11 @@ from fusile.passes.algebra_rules import ALGEBRA_RULES
 from fusile.passes.fold_constants import fold_constant
 from fusile.passes.merge_common import merge_common_subexpressions
 from fusile.passes.rewriting import rewrite
+from fusile.passes.runner import takes_module
 from fusile.passes.view_rules import VIEW_RULES
 
 
+@takes_module
 def simplify(module: Module) -> None:
     """Rewrites, folds constants and merges common subexpressions until nothing changes."""
     while True:

@@ -2,8 +2,10 @@
 
 from fusile.ir.dims import Dim, Size, substitute, symbols
 from fusile.ir.module import Module
+from fusile.passes.runner import takes_module
 
 
+@takes_module
 def specialize(module: Module) -> None:
     """Where a guard says that a symbol equals another size, that size takes its place.
 
