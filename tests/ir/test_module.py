@@ -72,7 +72,10 @@ def test_replace_of_the_implicit_result():
         (lambda main, x: main.add_instruction(make_op("matmul"), x), "cannot take 1 operands"),
         (lambda main, x: main.add_instruction(make_op("matmul"), x, x), "3 columns cannot multiply one of 2 rows"),
         (lambda main, x: main.add_instruction(make_op("softmax", axis=2), x), "axis 2 is outside"),
-        (lambda main, x: main.add_instruction(make_op("transpose", order=1), x), "compute_shape of: transpose"),
+        (
+            lambda main, x: main.add_instruction(make_op("transpose", order=1), x),
+            "'transpose': the attribute 'order' cannot be 1",
+        ),
         (lambda main, x: main.add_instruction(make_op("add"), x, main.add_literal(1)), "float32 and int64"),
         (lambda main, x: main.add_instruction(make_op("reshape", dims=[4, -1]), x), "6 elements"),
         (lambda main, x: Program().main.add_instruction(make_op("neg"), x), "not an instruction of this module"),

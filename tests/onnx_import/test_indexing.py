@@ -203,3 +203,10 @@ def test_mistakes_are_named(kind, weights, options, complaint):
     feeds = {"x": counting(2, 3)}
     with pytest.raises(fusile.FusileError, match=complaint):
         fusile.compile(node_model(kind, feeds, weights, **options), "ref").run(feeds)
+
+
+def test_a_concat_of_hundreds_of_parts(target):
+    names = [f"w{at}" if at % 50 else "x" for at in range(300)]
+    weights = {name: np.full((2, at % 3), at, np.float32) for at, name in enumerate(names) if name != "x"}
+    feeds = {"x": np.float32([[-1, -2], [-3, -4]])}
+    assert_agrees(node_model("Concat", feeds, weights, inputs=names, axis=-1), target, feeds)

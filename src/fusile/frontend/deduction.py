@@ -13,7 +13,7 @@ import numpy as np
 
 from fusile.frontend.tracking import TRACKED_ELEMENTS, TRACKED_TYPES, divide_toward_zero, track
 from fusile.ir.builtins import Literal
-from fusile.ir.dims import Size, ceil_divide, maximum, minimum, symbols, value_of
+from fusile.ir.dims import Size, ceil_divide, is_unwieldy, maximum, minimum, symbols, value_of
 from fusile.ir.dtypes import BOOL, FLOAT32, FLOAT64, Array, is_float
 from fusile.ir.guards import Guard
 from fusile.ir.module import Instruction, ancestors
@@ -135,4 +135,4 @@ def _confine(ratio: Ratio, guards: list[Guard]) -> bool:
     roomy = {symbol.name: int(min(_ROOMY_SIZE, symbol.bounds[1])) for symbol in symbols(ratio.numerator)}
     guards += [Guard(-_LIMIT, "<=", ratio.numerator), Guard(ratio.numerator, "<=", _LIMIT)]
     small = max(abs(value_of(ratio.numerator, roomy)), ratio.denominator) <= _LIMIT
-    return small and ratio.roundings <= _MAX_ROUNDINGS
+    return small and not is_unwieldy(ratio.numerator) and ratio.roundings <= _MAX_ROUNDINGS

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import Any
 
 from fusile.errors import FusileError
 from fusile.ir.dtypes import Array
 from fusile.ir.inputs import TensorInfo
+from fusile.ir.lazy import cached_property
 from fusile.ir.module import Origin
 
 

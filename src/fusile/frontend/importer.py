@@ -14,6 +14,7 @@ import numpy as np
 from fusile.errors import FusileError
 from fusile.frontend import operators, reader
 from fusile.frontend.graph import AttributeReference, Function, Graph, Model, Node
+from fusile.frontend.limits import NodeCounter, OverLimit, check_limits
 from fusile.frontend.registry import find_importer
 from fusile.frontend.site import Site
 from fusile.frontend.subgraph import Subgraph
@@ -27,8 +28,6 @@ from fusile.ir.op import make_op
 from fusile.ir.program import Program
 from fusile.ir.shape import CompoundShape, Dims, Shape
 from fusile.ops.custom import is_registered
-
-MAX_NESTING = 32  # of subgraphs and functions together
 
 for _family in pkgutil.iter_modules(operators.__path__):
     importlib.import_module(f"{operators.__name__}.{_family.name}")
@@ -59,20 +58,17 @@ def check_supported(model: Model) -> None:
 
 
 def unsupported_operators(model: Model) -> list[str]:
-    """Refuses functions that call themselves, directly or not."""
+    """Refuses a model that is past the limits."""
+    check_limits(model)
     checked: set[Function] = set()
 
-    def missing(graph: Graph, opsets: Mapping[str, int], callers: tuple[Function, ...]) -> Iterator[str]:
+    def missing(graph: Graph, opsets: Mapping[str, int]) -> Iterator[str]:
         for node in graph.all_nodes():
             opset = opsets.get(node.domain, 0)
             if function := model.function_for(node):
-                if function in callers:
-                    raise FusileError(f"The function {node.full_kind} is recursive, which ONNX does not allow.")
-                if len(callers) > MAX_NESTING:
-                    raise FusileError(f"Functions are nested more than {MAX_NESTING} deep.")
                 if function not in checked:
                     checked.add(function)
-                    yield from missing(function.body, {**opsets, **function.opsets}, (*callers, function))
+                    yield from missing(function.body, {**opsets, **function.opsets})
             elif not (
                 _custom_name(node)
                 or find_importer(node.domain, node.kind, opset)
@@ -80,7 +76,7 @@ def unsupported_operators(model: Model) -> list[str]:
             ):
                 yield node.full_kind
 
-    return sorted(set(missing(model.graph, model.opsets, ())))
+    return sorted(set(missing(model.graph, model.opsets)))
 
 
 def _takes_containers(kind: str) -> bool:
@@ -106,20 +102,21 @@ class Scope:
     attributes: Mapping[str, Any] = field(default_factory=dict)  # of the function call that is being expanded
     origin: Origin | None = None  # of that call, if the function is ONNX's own
     path: str = ""
-    depth: int = 0
     outermost: bool = True
+    imported: NodeCounter = field(default_factory=NodeCounter)  # by all scopes together
 
     def run(self, graph: Graph, inputs: Sequence[Value | None], wanted: Sequence[bool] | None = None) -> list[Any]:
-        if self.depth > MAX_NESTING:
-            raise FusileError(f"subgraphs and functions are nested more than {MAX_NESTING} deep")
         if wanted:
             graph = graph.with_outputs(output for output, keep in zip(graph.outputs, wanted, strict=False) if keep)
         self.values.update({name: constant(data) for name, data in graph.weights.items()})
         self.values.update(
             {name: inputs[at] if at < len(inputs) else None for at, (name, _) in enumerate(graph.inputs)}
         )
+        self.imported.add(len(graph.schedule))
         for node in graph.schedule:
             self._import(node)
+        if not all(name for name, _ in graph.outputs):
+            raise FusileError("An output of the graph has no name.")
         results = (self._lookup(name) for name, _ in graph.outputs)
         return [next(results, None) if keep else None for keep in wanted] if wanted else list(results)
 
@@ -145,11 +142,11 @@ class Scope:
                 if name:
                     if (result := results[index] if index < len(results) else None) is None:
                         raise FusileError(f"it has no output {index}")
-                    result = site.pin(result)
+                    result = site.abbreviate(site.pin(result))
                     self.values[name] = result if result.sizes is not None else site.emit(result)
-        except (NeedsExample, WrongGuess):
+        except (NeedsExample, WrongGuess, OverLimit):
             raise
-        except (FusileError, ValueError, TypeError, IndexError, KeyError, ArithmeticError) as error:
+        except (FusileError, ValueError, TypeError, IndexError, KeyError, ArithmeticError, AttributeError) as error:
             cause = str(error) if isinstance(error, FusileError) else f"it is malformed ({error})"
             raise FusileError(cause if self.origin else f"{node.origin}: {cause.rstrip('.')}.") from error
 
@@ -177,7 +174,7 @@ class Scope:
         return self._call(site, reader.standard_function(node, site.opset, shapes), inputs, site.origin)
 
     def _nested(self, site: Site, **changes: Any) -> Scope:
-        return replace(self, **{"path": f"{site.path}/", "depth": self.depth + 1, "values": ChainMap(), **changes})
+        return replace(self, **{"path": f"{site.path}/", "values": ChainMap(), **changes})
 
     def _call(self, site: Site, function: Function, inputs: list[Value | None], origin: Origin | None) -> list[Any]:
         attributes = {**function.defaults, **site.node.attributes}

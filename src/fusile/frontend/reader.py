@@ -14,6 +14,7 @@ from google.protobuf.message import DecodeError
 
 from fusile.errors import FusileError, MissingCompanion
 from fusile.frontend.graph import AttributeReference, Function, Graph, Model, Node
+from fusile.frontend.limits import check_depth
 from fusile.ir.dims import Dim, Size
 from fusile.ir.dtypes import STRING, Array, DType, as_dtype, is_float, is_integer
 from fusile.ir.inputs import TensorInfo, UnrankedShape
@@ -61,6 +62,13 @@ def _bits(dtype: DType) -> int:
     return 8 * dtype.itemsize
 
 
+def _check_names(*names: object) -> None:
+    """The parser hands over as bytes what is not UTF-8."""
+    for name in names:
+        if not isinstance(name, str):
+            raise FusileError(f"The model is damaged: the name {name!r} is not text.")
+
+
 def _domain(name: str) -> str:
     return "" if name == "ai.onnx" else name
 
@@ -91,6 +99,7 @@ def _shape(declared: onnx.TypeProto, contained: bool = False) -> Shape:
 class _Reader:
     def __init__(self, folder: Path | None) -> None:
         self.folder = folder
+        self.depth = 0  # of the graph that is being read
         self.mapped: dict[str, Array] = {}
 
     def model(self, proto: onnx.ModelProto, subject: str) -> Model:
@@ -109,7 +118,12 @@ class _Reader:
         weights |= {sparse.values.name: self.sparse_tensor(sparse) for sparse in proto.sparse_initializer}
         inputs = tuple(TensorInfo(each.name, _shape(each.type)) for each in proto.input if each.name not in weights)
         outputs = tuple(TensorInfo(each.name, _shape(each.type)) for each in proto.output)
-        return Graph(inputs, outputs, tuple(map(self.node, proto.node)), weights)
+        _check_names(*weights, *(name for name, _ in inputs + outputs))
+        check_depth(self.depth)
+        self.depth += 1
+        nodes = tuple(map(self.node, proto.node))
+        self.depth -= 1
+        return Graph(inputs, outputs, nodes, weights)
 
     def function(self, proto: onnx.FunctionProto) -> Function:
         inputs, outputs = (
@@ -123,6 +137,7 @@ class _Reader:
     def node(self, proto: onnx.NodeProto) -> Node:
         attributes = {attribute.name: self.attribute(attribute) for attribute in proto.attribute}
         inputs, outputs = tuple(proto.input), tuple(proto.output)
+        _check_names(proto.domain, proto.op_type, proto.name, proto.overload, *inputs, *outputs, *attributes)
         return Node(_domain(proto.domain), proto.op_type, proto.name, inputs, outputs, attributes, proto.overload)
 
     def attribute(self, proto: onnx.AttributeProto) -> Any:
@@ -206,7 +221,7 @@ def _map_file(path: Path, subject: str) -> Array:
 @cache
 def _schema_with_body(kind: str, opset: int) -> tuple[onnx.defs.OpSchema, int] | None:
     """The operator's schema, and the opset of the function body to use."""
-    if not onnx.defs.has(kind, opset):
+    if not 0 < opset < 2**31 or not onnx.defs.has(kind, opset):
         return None
     schema: Any = onnx.defs.get_schema(kind, opset)
     versions = sorted([*schema.function_opset_versions, *schema.context_dependent_function_opset_versions])
@@ -229,9 +244,15 @@ def standard_function(node: Node, opset: int, inputs: Sequence[Shape | None]) ->
         call = onnx.helper.make_node(node.kind, node.inputs, node.outputs)
         for name, value in node.attributes.items():
             kind = schema.attributes[name].type.value
-            call.attribute.append(onnx.helper.make_attribute(name, _proto_value(value), attr_type=kind))
+            try:
+                call.attribute.append(onnx.helper.make_attribute(name, _proto_value(value), attr_type=kind))
+            except AssertionError:  # onnx's way to refuse a list where one value is due
+                raise FusileError(f"its attribute {name!r} has the wrong type") from None
         types = [_type_proto(shape).SerializeToString() for shape in inputs]
-        body = schema.get_context_dependent_function_with_opset_version(found[1], call.SerializeToString(), types)
+        try:
+            body = schema.get_context_dependent_function_with_opset_version(found[1], call.SerializeToString(), types)
+        except (onnx.shape_inference.InferenceError, RuntimeError) as error:
+            raise FusileError(f"ONNX does not define it for these inputs and attributes: {error}") from None
     if not body:
         raise FusileError("ONNX does not define it for these inputs and attributes")
     reader = _Reader(None)

@@ -17,13 +17,14 @@ import types
 import typing
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Annotated, Any, TypeVar
 
 from fusile.errors import FusileError
 from fusile.frontend.site import Site
 from fusile.frontend.value import Value, constant
+from fusile.ir.attributes import check_attribute
 from fusile.ir.dtypes import Array
+from fusile.ir.lazy import cached_property
 from fusile.ir.shape import Dims
 
 Sizes = Annotated[Dims, "sizes"]
@@ -57,9 +58,13 @@ class Importer:
         positional: list[Any] = []
         for name, parameter in self.signature.parameters.items():
             kind = _without_none(parameter.annotation)
+            if name in attributes and kind is not Value:
+                check_attribute(name, attributes[name], parameter.annotation)
             if kind is Site:
                 positional.append(site)
             elif parameter.kind is parameter.VAR_POSITIONAL:
+                if parameter.annotation is Value and None in waiting:
+                    raise FusileError(f"one of its inputs {name!r} is missing")
                 positional += waiting
                 waiting = []
             elif parameter.kind is parameter.POSITIONAL_OR_KEYWORD:

@@ -12,10 +12,11 @@ from fusile.errors import FusileError
 from fusile.frontend.conditions import deciding_symbols, guards_for_value, value_at
 from fusile.frontend.deduction import deduce_sizes
 from fusile.frontend.graph import Graph, Node
+from fusile.frontend.limits import OverLimit
 from fusile.frontend.subgraph import Subgraph
 from fusile.frontend.value import Value, apply, from_sizes
 from fusile.ir.builtins import Literal
-from fusile.ir.dims import Dim, Size, substitute
+from fusile.ir.dims import Dim, Size, is_unwieldy, substitute
 from fusile.ir.dtypes import INT64, Array, is_integer
 from fusile.ir.guards import Guard, NeedsExample, WrongGuess
 from fusile.ir.inputs import UnrankedShape
@@ -90,6 +91,16 @@ class Site:
                 self.assume(Guard(dim, "==", pinned[dim.name]))
         return value.reshape(*(substitute(dim, pinned) for dim in value.dims))
 
+    def abbreviate(self, value: Value) -> Value:
+        """`value`, with a symbol of its own for each size whose formula has grown unwieldy."""
+        if not (long := list(filter(is_unwieldy, value.dims))):
+            return value
+        named = self.scope.read_sizes
+        for dim in long:
+            if dim not in named:
+                named[dim] = (self._read(from_sizes(dim), self.fresh_size()),)
+        return value.reshape(*(named[dim][0] if dim in long else dim for dim in value.dims))
+
     def constant(self, value: Value) -> Array:
         """The contents of `value`. If they can vary, this variant is compiled for those of the present call."""
         if value.data is not None:
@@ -112,20 +123,18 @@ class Site:
         return self._sizes_in(value.instruction)
 
     def _sizes_in(self, instruction: Instruction) -> Dims:
+        """In `x[i : i + 1]`, the length is a plain 1 only if both ends share a symbol."""
+        source, shift = _unshifted(instruction)
+        return tuple(size + shift for size in self._sizes_at_source(source))
+
+    def _sizes_at_source(self, instruction: Instruction) -> Dims:
         match instruction:
             case Instruction(Literal(data)):
                 return tuple(map(int, data.flat))
             case Instruction(Sizes(values)):
                 return values
-            case Instruction(Reshape(), [x]):
-                return self._sizes_in(x)
-            case Instruction(Convert(), [x]) if is_integer(x.dtype):
-                return self._sizes_in(x)
             case Instruction(Concat(0), parts):
                 return tuple(size for part in parts for size in self._sizes_in(part))
-            case Instruction(Add() | Sub() as op, [x, Instruction(Literal(data))]) if _is_one_integer(instruction):
-                # In `x[i : i + 1]`, the length is a plain 1 only if both ends share a symbol.
-                return (self._sizes_in(x)[0] + data.item() * (1 if isinstance(op, Add) else -1),)
         if (key := _computation(instruction)) not in self.scope.read_sizes:
             self.scope.read_sizes[key] = self._deduced_or_read(Value(instruction))
         return self.scope.read_sizes[key]
@@ -134,6 +143,7 @@ class Site:
         count = value.shape.elements
         if not isinstance(count, int):
             count = int(self.constant(from_sizes(count)))
+        self.scope.imported.add(count)  # each may be read by an instruction of its own
         flat = value.reshape(count).astype(INT64)
         if (deduced := deduce_sizes(flat.instruction)) is None:
             return tuple(self._read(flat.slice(0, at, at + 1).reshape(), self.fresh_size()) for at in range(count))
@@ -172,10 +182,25 @@ class Site:
         label = f"{self.path}/{label}"
         try:
             return None if label in self.scope.pinned else build(label)
-        except (NeedsExample, WrongGuess):
+        except (NeedsExample, WrongGuess, OverLimit):
             raise
         except FusileError:
             return None
+
+
+def _unshifted(at: Instruction) -> tuple[Instruction, int]:
+    """Where these integers come from, and the constant that has been added to them since."""
+    shift = 0
+    while True:
+        match at:
+            case Instruction(Reshape(), [x]):
+                at = x
+            case Instruction(Convert(), [x]) if is_integer(x.dtype):
+                at = x
+            case Instruction(Add() | Sub() as op, [x, Instruction(Literal(data))]) if _is_one_integer(at):
+                at, shift = x, shift + data.item() * (1 if isinstance(op, Add) else -1)
+            case _:
+                return at, shift
 
 
 def _is_one_integer(instruction: Instruction) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from fusile.ir.dims import Expr, Size, at_most, exact_quotient, maximum, minimum
+from fusile.ir.dims import Expr, Size, at_most, exact_quotient, is_unwieldy, maximum, minimum
 from fusile.ir.dtypes import BOOL, INT32, INT64, Array, finite_range
 from fusile.ir.guards import Guard
 from fusile.ir.module import Instruction
@@ -81,4 +81,4 @@ def track(instruction: Instruction, operands: Sequence[Array]) -> Array | None:
     sizes = np.asarray(result, object)
     low, high = finite_range(instruction.dtype)
     wraps = any(isinstance(size, int) and not low <= size <= high for size in sizes.flat)
-    return None if wraps or any(size is None for size in sizes.flat) else sizes
+    return None if wraps or any(size is None or is_unwieldy(size) for size in sizes.flat) else sizes

@@ -23,6 +23,7 @@ from fusile.ops.matmul import MatMul
 from fusile.ops.reduce import ReduceMax, ReduceMin, ReduceSum
 from fusile.ops.sizes import Sizes
 
+_WIDEST_CONCAT = 128  # operands
 _FOLDED_AT_ONCE = 256  # elements; larger constants wait for the pass
 
 
@@ -239,6 +240,10 @@ def where(condition: Value, chosen: Operand, otherwise: Operand) -> Value:
 
 
 def concat(parts: Iterable[Value], axis: int) -> Value:
+    """A wide one is nested, since each edit of an operand costs its reader's width. No copy comes of that."""
+    parts = list(parts)
+    while len(parts) > _WIDEST_CONCAT:
+        parts = [apply(Concat(axis), *parts[at : at + _WIDEST_CONCAT]) for at in range(0, len(parts), _WIDEST_CONCAT)]
     return apply(Concat(axis), *parts)
 
 

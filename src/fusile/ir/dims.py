@@ -9,15 +9,18 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
-from typing import Literal, TypeAlias
+from functools import lru_cache
+from typing import ClassVar, Literal, TypeAlias
 
 from fusile.errors import FusileError
+from fusile.ir.lazy import cached_property
 
 Bounds = tuple[float, float]
 Monomial: TypeAlias = "tuple[Symbol | Call, ...]"
 
 _TYPICAL_SIZE = 64
+_UNWIELDY = 48  # symbols in a formula; real models stay under a third of this
+_MAX_LENGTH = 50_000
 _PROOF_DEPTH = 3
 _PROOF_TERMS = 6  # a proof about a longer polynomial is slow, and seldom succeeds
 
@@ -28,6 +31,7 @@ class Symbol:
     min: int = 0
     max: int | None = None
     optimals: tuple[int, ...] = ()
+    length: ClassVar[int] = 1
 
     @cached_property
     def key(self) -> str:
@@ -54,6 +58,10 @@ class Call:
         return f"{self.function}({','.join(map(_key, self.arguments))})"
 
     @cached_property
+    def length(self) -> int:
+        return sum(map(_length, self.arguments))
+
+    @cached_property
     def bounds(self) -> Bounds:
         lows, highs = zip(*map(bounds, self.arguments), strict=True)
         if self.function != "//":
@@ -70,6 +78,9 @@ class Expr:
 
     def __init__(self, terms: tuple[tuple[Monomial, int], ...]) -> None:
         self.terms = terms
+        self.length: int = sum(atom.length for atoms, _ in terms for atom in atoms)
+        """How many symbols it takes to write this out."""
+        _check_length(self.length)
         self.key: str = "+".join("*".join([str(factor), *(atom.key for atom in atoms)]) for atoms, factor in terms)
 
     @cached_property
@@ -164,6 +175,20 @@ def all_static(sizes: Iterable[Size]) -> tuple[int, ...]:
     return tuple(map(static, sizes))
 
 
+def _length(size: Size) -> int:
+    return size.length if isinstance(size, Expr) else 0
+
+
+def _check_length(length: int) -> None:
+    if length > _MAX_LENGTH:
+        raise FusileError(f"the formula for a size has more than {_MAX_LENGTH:,} symbols")
+
+
+def is_unwieldy(size: Size) -> bool:
+    """Each slice of a slice can double a formula, so one that is this long should get a name."""
+    return _length(size) > _UNWIELDY
+
+
 def _key(size: Size) -> str:
     return size.key if isinstance(size, Expr) else str(size)
 
@@ -191,6 +216,7 @@ def polynomial(terms: Iterable[tuple[Monomial, int]]) -> Size:
 
 @lru_cache(maxsize=4096)
 def _product(a: Size, b: Size) -> Size:
+    _check_length(_length(a) * len(terms_of(b)) + _length(b) * len(terms_of(a)))
     return polynomial(
         (tuple(sorted(left + right, key=lambda atom: atom.key)), x * y)
         for left, x in terms_of(a)

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from fusile.errors import FusileError, OperandError
-from fusile.ir.builtins import Buffer, Literal, Parameter, Place, Return
+from fusile.ir.builtins import Buffer, Element, Literal, Parameter, Place, Return
+from fusile.ir.capacity import bytes_at, check_memory
 from fusile.ir.dims import Dim
 from fusile.ir.guards import Guard, WrongGuess
 from fusile.ir.inputs import TensorInfo, bind_sizes, paired_dims
@@ -45,6 +46,8 @@ def evaluate(
             unread[operand] -= 1
             if not unread[operand]:
                 del values[operand]
+    for result in filter(lambda at: at.viewed, module.results):
+        check_room(result, known)  # a broadcast takes memory only now
     return [fresh_copy(values[result]) for result in module.results]
 
 
@@ -63,6 +66,8 @@ def compute(instruction: Instruction, operands: Sequence[Any], sizes: dict[str, 
     """One instruction's result. Binds in `sizes` the symbols that the instruction gives values to."""
     op = instruction.op if isinstance(instruction.op, ControlOp) else instruction.op.substituted(sizes)
     aliased = instruction.aliased
+    if not op.binds and not isinstance(op, Literal | Element):
+        check_room(instruction, sizes, copies=int(aliased is None))
     if aliased is None and not isinstance(op, Place):
         writable = (isinstance(operand.op, Buffer) for operand in instruction.inputs)
         operands = [value if open_ else read_only(value) for value, open_ in zip(operands, writable, strict=True)]
@@ -73,11 +78,23 @@ def compute(instruction: Instruction, operands: Sequence[Any], sizes: dict[str, 
                 result = np.asarray(result, instruction.dtype)
     except OperandError as error:
         raise FusileError(f"{instruction.describe()}: {error}.{_blame(instruction.inputs[error.operand])}") from None
+    except (ValueError, TypeError, IndexError, OverflowError) as error:  # NumPy refuses what the shape rule let pass
+        raise FusileError(f"{instruction.describe()}: it cannot be computed ({error}).") from error
     if op.binds:
         _bind(op.binds, instruction.shape, result, sizes)
     if aliased is None and not isinstance(op, Place):
         return _unshared(result, [operand for operand in operands if isinstance(operand, np.ndarray)])
     return result
+
+
+def check_room(at: Instruction, sizes: Mapping[str, int], copies: int = 1, beside: int = 0) -> int:
+    """Refuses a result of which so many copies do not fit beside so many bytes. Returns the bytes of all."""
+    try:
+        check_memory(needed := beside + copies * bytes_at(at.shape, sizes))
+    except FusileError as error:
+        writers = (reader for reader in at.readers if isinstance(at.op, Buffer) and reader.origins)
+        raise FusileError(f"{next(writers, at).describe()}: {error}.") from None
+    return needed
 
 
 def _bind(unknown: Sequence[Dim], shape: Shape, result: Any, sizes: dict[str, int]) -> None:

@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 
 from fusile.errors import FusileError
 from fusile.ir.builtins import Allocate, Literal, Parameter, Return
+from fusile.ir.capacity import check_addressable
 from fusile.ir.dims import Size, Symbol
 from fusile.ir.dtypes import DType
 from fusile.ir.guards import Guard
@@ -49,6 +50,7 @@ class Instruction:
         except TypeError:
             _check_operand_count(op, shapes)
             raise
+        check_addressable(self.shape)
         self.guards = [guard for guard in self.op.requires(*shapes) if _undecided(guard)]
         self.readers: dict[Instruction, None] = {}  # an ordered set
         self.origins: tuple[Origin, ...] = ()

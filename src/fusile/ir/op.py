@@ -5,12 +5,14 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from functools import cache
+from typing import TYPE_CHECKING, Any, ClassVar, Self, get_type_hints
 
 from fusile.errors import FusileError
+from fusile.ir.attributes import check_attribute
 from fusile.ir.dims import Dim, Expr, Size, Symbol, substitute
 from fusile.ir.guards import Guard
+from fusile.ir.lazy import cached_property
 from fusile.ir.region import Region
 from fusile.ir.shape import Shape
 
@@ -206,6 +208,9 @@ def _frozen(value: Any) -> Any:
     return tuple(map(_frozen, value)) if isinstance(value, list | tuple) else value
 
 
+_annotations = cache(get_type_hints)
+
+
 def make_op(name: str, /, **attributes: Any) -> Op:
     """The operator called `name`, built in or registered, with the given attributes."""
     prefix, _, inner = str(name).partition(".")
@@ -218,6 +223,13 @@ def make_op(name: str, /, **attributes: Any) -> Op:
         own = {field.name for field in dataclasses.fields(factory)}  # type: ignore[arg-type]
         wrapped = make_op(inner, **{key: attributes.pop(key) for key in list(attributes) if key not in own})
         attributes["op"] = wrapped
+    if isinstance(factory, type):
+        for key, annotation in _annotations(factory).items():
+            if key in attributes:
+                try:
+                    check_attribute(key, attributes[key], annotation)
+                except FusileError as error:
+                    raise FusileError(f"Operator {name!r}: {error}.") from None
     try:
         return factory(**attributes)
     except TypeError as error:

@@ -35,6 +35,16 @@ _ARITHMETIC: dict[type[ast.operator], Callable[[Any, Any], Any]] = {
     ast.Mult: operator.mul,
     ast.FloorDiv: floor_divide,
 }
+_MALFORMED = (
+    FusileError,
+    TypeError,
+    ValueError,
+    AttributeError,
+    LookupError,
+    OverflowError,
+    RecursionError,
+    MemoryError,
+)
 
 
 def parse_module(text: str) -> Module:
@@ -45,7 +55,7 @@ def parse_module(text: str) -> Module:
             parser.definition(statement)
     except SyntaxError as error:
         raise FusileError(f"Line {error.lineno} of the program: {error.msg}.") from None
-    except (FusileError, TypeError, ValueError, AttributeError, OverflowError, RecursionError, MemoryError) as error:
+    except _MALFORMED as error:
         raise FusileError(f"Line {parser.line} of the program: {str(error).rstrip('.')}.") from None
     if not isinstance(main := parser.globals.get("main"), Module):
         raise FusileError("The program has no module called 'main'.")
@@ -84,7 +94,8 @@ class _Parser:
                 results = value.elts if isinstance(value, ast.Tuple) else [value] if value else []
                 module.add_return([self.instruction(result, module, names) for result in results])
             case ast.Expr(ast.Call(ast.Name("assume"), [ast.Compare(left, [ast.Eq() | ast.LtE() as test], [right])])):
-                module.assume(Guard(self.value(left), "==" if isinstance(test, ast.Eq) else "<=", self.value(right)))
+                sides = as_sizes(map(self.value, (left, right)), "sides")
+                module.assume(Guard(sides[0], "==" if isinstance(test, ast.Eq) else "<=", sides[1]))
             case ast.Pass():
                 pass
             case _:
@@ -138,6 +149,8 @@ class _Parser:
 
 
 def _array(shape: Shape, contents: list[Any]) -> Array:
+    if shape.dynamic:
+        raise FusileError(f"a literal has fixed sizes, unlike {shape}")
     if contents == [...]:
         raise FusileError("a literal's contents were left out; `Program.to_text` keeps them")
     encoded = shape.is_numeric and len(contents) == 1 and isinstance(contents[0], bytes)

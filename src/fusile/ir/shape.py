@@ -5,7 +5,6 @@ from __future__ import annotations
 import operator
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -14,6 +13,7 @@ from fusile.errors import FusileError
 from fusile.ir.dims import Dim, Expr, Size, Symbol, all_static, bounds, product, static, substitute, symbols, typical
 from fusile.ir.dtypes import STRING, Array, DType, as_dtype, short_name
 from fusile.ir.guards import Guard
+from fusile.ir.lazy import cached_property
 
 Dims = tuple[Size, ...]
 Order = tuple[int, ...]  # axes, from the slowest in memory to the fastest

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cached_property
 
 from fusile.ir.dims import Size
 from fusile.ir.dtypes import Array
 from fusile.ir.evaluate import evaluate
+from fusile.ir.lazy import cached_property
 from fusile.ir.module import Instruction, Module
 from fusile.ir.op import Op
 from fusile.ir.shape import Order, Shape, leading_order

@@ -90,5 +90,8 @@ class Iota(Op, name="iota"):
     def infer(self) -> Shape:
         return Shape(INT64, [self.length])
 
+    def requires(self) -> Iterator[Guard]:
+        yield Guard(0, "<=", self.length, "a size cannot be {1}")
+
     def evaluate(self) -> Array:
         return np.arange(static(self.length), dtype=INT64)

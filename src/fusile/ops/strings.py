@@ -4,7 +4,6 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -13,6 +12,7 @@ from fusile.errors import FusileError
 from fusile.ir.dims import Dim
 from fusile.ir.dtypes import BOOL, FLOAT32, INT64, STRING, Array, is_integer
 from fusile.ir.guards import Guard
+from fusile.ir.lazy import cached_property
 from fusile.ir.op import Op
 from fusile.ir.shape import Shape, TupleShape, broadcast_dims, broadcast_guards
 

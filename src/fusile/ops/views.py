@@ -102,7 +102,8 @@ class Broadcast(View, name="broadcast"):
         return x.broadcast_to(self.dims)
 
     def requires(self, x: Shape) -> Iterator[Guard]:
-        return broadcast_guards(self.dims, x.dims)
+        yield from broadcast_guards(self.dims, x.dims)
+        yield from (Guard(0, "<=", dim, "a size cannot be {1}") for dim in self.dims if dim not in x.dims)
 
     def evaluate(self, x: Array) -> Array:
         view = np.broadcast_to(x, all_static(self.dims))

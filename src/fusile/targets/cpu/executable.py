@@ -25,7 +25,7 @@ from fusile.targets.cpu.codegen.isa import Isa
 from fusile.targets.cpu.codegen.jit import Library, object_code, with_callees
 from fusile.targets.cpu.codegen.kernel import CACHE_LINE
 from fusile.targets.cpu.compiler import has_kernel, write_kernel
-from fusile.targets.cpu.launcher import Binding
+from fusile.targets.cpu.launcher import Binding, footprint
 from fusile.targets.cpu.pool import Pool
 from fusile.targets.cpu.shortcut import plain_schedule
 from fusile.targets.cpu.steps import NativeRun, Step
@@ -51,6 +51,7 @@ class CpuExecutable:
         self.pool, self.aliases = pool, Aliases.of(module)
         self.late = frozenset(dim.symbol for at in module for dim in at.op.binds)
         """The symbols that get their values during a call."""
+        self.footprint = footprint(module, self.late)
         self.schedule = list(self._schedule({step.instruction: step for step in steps}))
         self.idle: list[Workspace] = []
         self.donated = [index for index, at in enumerate(module.parameters.values()) if _may_be_shared(at)]

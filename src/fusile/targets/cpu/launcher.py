@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -10,7 +11,7 @@ import numpy as np
 
 from fusile.ir.builtins import Allocate, Buffer, OutputParameter
 from fusile.ir.dims import Symbol, static
-from fusile.ir.evaluate import check_guards, compute, fresh_copy
+from fusile.ir.evaluate import check_guards, check_room, compute, fresh_copy
 from fusile.ir.guards import Guard
 from fusile.ir.module import Instruction, Module
 from fusile.ir.op import Op
@@ -28,12 +29,22 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 
+def footprint(module: Module, late: frozenset[Symbol]) -> list[tuple[Instruction, int]]:
+    """Of the buffers whose sizes are known as a call starts, one of each shape, and how many there are of it."""
+    buffers = [at for at in module if isinstance(at.op, Allocate | OutputParameter) and not at.op.symbols & late]
+    counts = Counter(at.shape for at in buffers)
+    return [(at, counts[shape]) for shape, at in {at.shape: at for at in buffers}.items()]
+
+
 class Binding:
     """An executable at given sizes. It remembers what it has worked out from them."""
 
     def __init__(self, executable: CpuExecutable, sizes: Mapping[str, int], pending: list[Guard]) -> None:
         self.executable, self.sizes, self.pending = executable, sizes, pending
         self.known: dict[object, Any] = {}
+        self.bytes = 0
+        for buffer, copies in executable.footprint:
+            self.bytes = check_room(buffer, sizes, copies, beside=self.bytes)
         self.shortcut = executable.plain and Shortcut(executable.plain, sizes)
 
     def __call__(self, arguments: Sequence[Any], tracer: Tracer | None = None) -> list[Any]:
@@ -58,6 +69,7 @@ class _Call:
         self.executable, self.known, self.pending = binding.executable, binding.known, binding.pending
         self.sizes, self.workspace, self.tracer = dict(binding.sizes), workspace, tracer
         self.values: dict[Instruction, Any] = {}
+        self.bytes = binding.bytes
 
     def run(self, arguments: Sequence[Any]) -> list[Any]:
         module = self.executable.module
@@ -99,6 +111,8 @@ class _Call:
         self.values[at] = value
 
     def _allocate(self, at: Instruction) -> None:
+        if at.op.symbols & self.executable.late:
+            self.bytes = check_room(at, self.sizes, beside=self.bytes)
         shape = self._shape(at)
         if isinstance(at.op, Allocate):
             memory, address = self.workspace.block(at, static(shape.bytes))
