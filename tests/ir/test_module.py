@@ -1,3 +1,6 @@
+import copy
+import pickle
+
 import numpy as np
 import pytest
 
@@ -94,3 +97,14 @@ def test_a_copy_takes_its_arguments_in_the_same_order_after_a_parameter_has_move
     main = program("main(a: f32[1], b: f32[1]):\n return sub(a, b)").main
     main.move(main.parameters["b"], before=main.parameters["a"])
     assert list(main.copy().parameters) == ["a", "b"]
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda program: pickle.loads(pickle.dumps(program))])
+def test_a_program_longer_than_pythons_stack_is_copied_and_pickled(duplicate):
+    program = fusile.Program()
+    x = y = program.main.add_parameter("x", fusile.Shape("float32", [fusile.Dim("n")]))
+    for _ in range(1100):
+        y = program.main.add_instruction(fusile.make_op("add"), y, x)
+    fusile.passes.fuse(program.main)
+    twin = duplicate(program)
+    assert twin == program and twin.evaluate({"x": [1, 2]})[0].tolist() == [1101, 2202]

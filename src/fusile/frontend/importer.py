@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 import pkgutil
 from collections import ChainMap
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -60,23 +60,24 @@ def check_supported(model: Model) -> None:
 def unsupported_operators(model: Model) -> list[str]:
     """Refuses a model that is past the limits."""
     check_limits(model)
+    missing: set[str] = set()
     checked: set[Function] = set()
-
-    def missing(graph: Graph, opsets: Mapping[str, int]) -> Iterator[str]:
+    pending = [(model.graph, model.opsets)]
+    while pending:
+        graph, opsets = pending.pop()
         for node in graph.all_nodes():
             opset = opsets.get(node.domain, 0)
             if function := model.function_for(node):
                 if function not in checked:
                     checked.add(function)
-                    yield from missing(function.body, {**opsets, **function.opsets})
+                    pending.append((function.body, {**opsets, **function.opsets}))
             elif not (
                 _custom_name(node)
                 or find_importer(node.domain, node.kind, opset)
                 or (not node.domain and reader.has_standard_function(node.kind, opset))
             ):
-                yield node.full_kind
-
-    return sorted(set(missing(model.graph, model.opsets)))
+                missing.add(node.full_kind)
+    return sorted(missing)
 
 
 def _takes_containers(kind: str) -> bool:

@@ -42,22 +42,23 @@ class _Extent(NamedTuple):
 
 def check_limits(model: Model) -> None:
     """Looks at each function once, however often it is called. Refuses those that call themselves."""
-    functions: dict[Function, _Extent | None] = {}  # None while its body is being measured
+    _measure(model, model.graph, 0, {})
 
-    def measure(graph: Graph, depth: int) -> _Extent:
-        check_depth(depth)
-        inner = [measure(subgraph, depth + 1) for node in graph.schedule for subgraph in node.subgraphs]
-        for node in graph.schedule:
-            if function := model.function_for(node):
-                if function not in functions:
-                    functions[function] = None
-                    functions[function] = measure(function.body, depth + 1)
-                if (extent := functions[function]) is None:
-                    raise FusileError(f"The function {node.full_kind} is recursive, which ONNX does not allow.")
-                inner.append(extent)
-        whole = _Extent(len(graph.schedule) + sum(x.nodes for x in inner), max((x.depth + 1 for x in inner), default=0))
-        check_depth(depth + whole.depth)
-        _check_count(whole.nodes)
-        return whole
 
-    measure(model.graph, 0)
+def _measure(model: Model, graph: Graph, depth: int, functions: dict[Function, _Extent | None]) -> _Extent:
+    """A function's extent is None while its body is being measured."""
+    check_depth(depth)
+    inner: list[_Extent] = []
+    for node in graph.schedule:
+        inner += (_measure(model, subgraph, depth + 1, functions) for subgraph in node.subgraphs)
+        if function := model.function_for(node):
+            if function not in functions:
+                functions[function] = None
+                functions[function] = _measure(model, function.body, depth + 1, functions)
+            if (extent := functions[function]) is None:
+                raise FusileError(f"The function {node.full_kind} is recursive, which ONNX does not allow.")
+            inner.append(extent)
+    whole = _Extent(len(graph.schedule) + sum(x.nodes for x in inner), max((x.depth + 1 for x in inner), default=0))
+    check_depth(depth + whole.depth)
+    _check_count(whole.nodes)
+    return whole

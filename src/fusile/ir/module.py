@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import inspect
+import weakref
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -37,7 +38,7 @@ class Instruction:
     """
 
     __match_args__ = ("op", "inputs")
-    __slots__ = ("_next", "_previous", "guards", "inputs", "module", "op", "origins", "readers", "shape")
+    __slots__ = ("_module", "_next", "_previous", "guards", "inputs", "op", "origins", "readers", "shape")
     _next: Instruction
     _previous: Instruction
 
@@ -54,7 +55,16 @@ class Instruction:
         self.guards = [guard for guard in self.op.requires(*shapes) if _undecided(guard)]
         self.readers: dict[Instruction, None] = {}  # an ordered set
         self.origins: tuple[Origin, ...] = ()
-        self.module: Module | None = None
+        self.module = None
+
+    @property
+    def module(self) -> Module | None:
+        """A weak link, so that a module goes when its owner does."""
+        return self._module() if self._module else None
+
+    @module.setter
+    def module(self, module: Module | None) -> None:
+        self._module: weakref.ref[Module] | None = None if module is None else weakref.ref(module)
 
     @property
     def input_shapes(self) -> list[Shape]:
@@ -308,9 +318,21 @@ class Module:
 
     def take_over(self, other: Module) -> None:
         """Becomes `other`, which must not be used afterwards."""
-        vars(self).update(vars(other))
+        self.__dict__, other.__dict__ = other.__dict__, self.__dict__
         for instruction in self:
             instruction.module = self
+
+    def __del__(self) -> None:
+        """Undoes the cycles, so that weights are freed now, and not when the collector next looks at old objects."""
+        for instruction in (*self, self._ring):
+            instruction.readers.clear()
+            del instruction._next, instruction._previous
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A flat list, where following the links would recurse once for each instruction."""
+        place = {instruction: index for index, instruction in enumerate(self)}
+        steps = [(at.op, [place[operand] for operand in at.inputs], at.origins) for at in place]
+        return _rebuilt, (steps, list(self.parameters), self.guards)
 
     @property
     def symbols(self) -> frozenset[Symbol]:
@@ -336,6 +358,16 @@ class Module:
         from fusile.ir.printer import format_module
 
         return format_module(self)
+
+
+def _rebuilt(
+    steps: Iterable[tuple[Op, list[int], tuple[Origin, ...]]], parameters: list[str], guards: dict[Guard, None]
+) -> Module:
+    module, made = Module(), list[Instruction]()
+    for op, places, origins in steps:
+        made.append(module.insert(op(*(made[place] for place in places)), origins=origins))
+    module.parameters, module.guards = {name: module.parameters[name] for name in parameters}, dict(guards)
+    return module
 
 
 def _update_shapes(changed: Iterable[Instruction]) -> None:

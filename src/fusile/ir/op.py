@@ -107,6 +107,10 @@ class Op:
     def attributes(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Without what has been cached."""
+        return self.attributes
+
     @property
     def given_attributes(self) -> dict[str, Any]:
         """The attributes that differ from their defaults."""
