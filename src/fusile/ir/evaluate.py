@@ -8,7 +8,7 @@ import numpy as np
 from fusile.errors import FusileError, OperandError
 from fusile.ir.builtins import Buffer, Element, Literal, Parameter, Place, Return
 from fusile.ir.capacity import bytes_at, check_memory
-from fusile.ir.dims import Dim
+from fusile.ir.dims import Dim, value_of
 from fusile.ir.guards import Guard, WrongGuess
 from fusile.ir.inputs import TensorInfo, bind_sizes, paired_dims
 from fusile.ir.module import Instruction, Module, ancestors
@@ -78,11 +78,12 @@ def compute(instruction: Instruction, operands: Sequence[Any], sizes: dict[str, 
                 result = np.asarray(result, instruction.dtype)
     except OperandError as error:
         raise FusileError(f"{instruction.describe()}: {error}.{_blame(instruction.inputs[error.operand])}") from None
-    except (ValueError, TypeError, IndexError, OverflowError) as error:  # NumPy refuses what the shape rule let pass
+    except (ValueError, TypeError, IndexError, OverflowError) as error:  # what the shape rule let pass
         raise FusileError(f"{instruction.describe()}: it cannot be computed ({error}).") from error
     if op.binds:
         _bind(op.binds, instruction.shape, result, sizes)
     if aliased is None and not isinstance(op, Place):
+        _check_result(instruction, result, sizes)
         return _unshared(result, [operand for operand in operands if isinstance(operand, np.ndarray)])
     return result
 
@@ -95,6 +96,12 @@ def check_room(at: Instruction, sizes: Mapping[str, int], copies: int = 1, besid
         writers = (reader for reader in at.readers if isinstance(at.op, Buffer) and reader.origins)
         raise FusileError(f"{next(writers, at).describe()}: {error}.") from None
     return needed
+
+
+def _check_result(at: Instruction, result: Any, sizes: Mapping[str, int]) -> None:
+    """Kernels will read it by the instruction's shape, which for control flow is only declared."""
+    if type(at.shape) is Shape and result.shape != tuple(value_of(dim, sizes) for dim in at.dims):
+        raise FusileError(f"{at.describe()}: it gave {list(result.shape)}, not {at.shape.substituted(sizes)}.")
 
 
 def _bind(unknown: Sequence[Dim], shape: Shape, result: Any, sizes: dict[str, int]) -> None:

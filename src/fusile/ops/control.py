@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -32,7 +33,7 @@ class Control(Declared, ControlOp):
 
     def execute(self, call: Call, *inputs: Any, **_: Any) -> tuple[Any, ...]:
         try:
-            return tuple(self.run(call, *inputs))
+            return tuple(self.run(partial(_checked_call, call), *inputs))
         except WrongGuess as wrong:
             if self.label:
                 wrong.suspects[self.label] = _LAST_RESORT
@@ -48,6 +49,18 @@ class Control(Declared, ControlOp):
             key: _specialized(body, values) for key, body in self.attributes.items() if isinstance(body, Module)
         }
         return replace(self, result=self.result.substituted(values), **changes)
+
+
+def _checked_call(call: Call, body: Module, operands: Sequence[Any]) -> list[Any]:
+    """A target compares the sizes, but its kernels would read an operand of another type as it lies."""
+    for parameter, value in zip(body.parameters.values(), operands, strict=True):
+        if (
+            type(shape := parameter.shape) is Shape
+            and shape.is_numeric
+            and getattr(value, "dtype", shape.dtype) != shape.dtype
+        ):
+            raise TypeError(f"its body takes {shape}, not {value.dtype}")
+    return call(body, operands)
 
 
 @dataclass(frozen=True)

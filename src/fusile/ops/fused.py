@@ -1,11 +1,13 @@
 """Several operators that one kernel computes."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
+from fusile.errors import FusileError
 from fusile.ir.dims import Size
 from fusile.ir.dtypes import Array
 from fusile.ir.evaluate import evaluate
+from fusile.ir.guards import Guard
 from fusile.ir.lazy import cached_property
 from fusile.ir.module import Instruction, Module
 from fusile.ir.op import Op
@@ -13,6 +15,15 @@ from fusile.ir.shape import Order, Shape, leading_order
 from fusile.ops.matmul import Anchor
 from fusile.ops.pointwise import Pointwise
 from fusile.ops.reduce import Reduce
+
+
+def body_guards(body: Module, inputs: Sequence[Shape]) -> Iterator[Guard]:
+    """A kernel takes its sizes from the body, so the operands must have those."""
+    wanted = [parameter.shape for parameter in body.parameters.values()]
+    if [(x.dtype, x.rank) for x in inputs] != [(x.dtype, x.rank) for x in wanted]:
+        raise FusileError(f"its body takes {wanted}, not {list(inputs)}")
+    for given, shape in zip(inputs, wanted, strict=True):
+        yield from (Guard(a, "==", b) for a, b in zip(given.dims, shape.dims, strict=True) if a != b)
 
 
 @dataclass(frozen=True)
@@ -33,6 +44,9 @@ class Fused(Op, name="fused"):
         result = self.body.results[0]
         order = leading_order(result.dims, inputs) if self.order is None else self.order
         return Shape.in_order(result.dtype, result.dims, order)
+
+    def requires(self, *inputs: Shape) -> Iterator[Guard]:
+        return body_guards(self.body, inputs)
 
     def evaluate(self, *inputs: Array) -> Array:
         result: Array = evaluate(self.body, inputs)[0]

@@ -3,16 +3,18 @@
 Whatever its spelling, attention is by now a product, a chain that reduces along rows, and another product.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from fusile.ir.builtins import Literal
 from fusile.ir.dims import Size
 from fusile.ir.dtypes import Array
 from fusile.ir.evaluate import evaluate
+from fusile.ir.guards import Guard
 from fusile.ir.module import Instruction, Module
 from fusile.ir.op import Op
 from fusile.ir.shape import Order, Shape
-from fusile.ops.fused import Fused
+from fusile.ops.fused import Fused, body_guards
 from fusile.ops.reduce import Reduce
 from fusile.passes.rewriting import rewrite, rule
 from fusile.targets.cpu.packed_ops import BlockedMatMul
@@ -31,6 +33,9 @@ class Attention(Op, name="strip_attention"):
 
     def infer(self, *inputs: Shape) -> Shape:
         return Shape.in_order(self.body.results[0].dtype, self.body.results[0].dims, self.order)
+
+    def requires(self, *inputs: Shape) -> Iterator[Guard]:
+        return body_guards(self.body, inputs)
 
     def evaluate(self, *inputs: Array) -> Array:
         result: Array = evaluate(self.body, inputs)[0]
