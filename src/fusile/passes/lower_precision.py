@@ -23,8 +23,10 @@ from fusile.passes.fold_constants import fold_constant
 from fusile.passes.forget_buffers import forget_sharing
 from fusile.passes.merge_common import merge_common_subexpressions
 from fusile.passes.rewriting import rewrite, rule
+from fusile.passes.runner import takes_module
 
 
+@takes_module
 def lower_precision(module: Module, dtype: DTypeLike, chosen: Callable[[Instruction], bool] = lambda at: True) -> None:
     """Narrows the float32 products and convolutions that are `chosen`. Inputs and outputs keep their types.
 
