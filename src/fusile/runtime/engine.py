@@ -1,5 +1,7 @@
 """A compiled model, and the variants of it that calls have called for."""
 
+from __future__ import annotations
+
 import io
 import os
 import threading
@@ -63,7 +65,7 @@ class Engine:
         self._variants: list[Variant] = []  # the last one used comes first
         self._launches: dict[Hashable, Launch] = {}  # by the inputs' shapes and types
         self._streamers: dict[Pairs, Engine] = {}
-        self._compiling = threading.Lock()
+        self._locks: dict[int, threading.Lock] = {}  # by process, since a fork copies a lock that is held
         self._random_streams: Streams = {}
         self._spare = list(compiled.spare) if compiled else []
         self._spare_streams = dict(compiled.streams) if compiled else {}
@@ -80,6 +82,10 @@ class Engine:
                 with suppress(FusileError):  # a mix of optimal sizes that the model cannot take
                     if program := self._declared_program(pinned):
                         yield self._compile(program, "optimal")
+
+    @property
+    def _compiling(self) -> threading.Lock:
+        return self._locks.setdefault(os.getpid(), threading.Lock())
 
     @property
     def variants(self) -> int:
@@ -166,13 +172,20 @@ class Engine:
         return None
 
     def _run_first_fit(self, values: Sequence[Any]) -> tuple[Variant, list[Any]]:
-        for variant in (*self._optimal, *self._variants, *self._spare):
+        if found := self._run_any(tried := [*self._optimal, *self._variants, *self._spare], values):
+            return found
+        with self._compiling:
+            newer = [variant for variant in self._variants if variant not in tried]  # from calls that came first
+            if not (found := self._run_any(newer, values)):
+                found = self._run_new_variant(values)
+                self._remember(self._compiled())
+            return found
+
+    def _run_any(self, variants: Sequence[Variant], values: Sequence[Any]) -> tuple[Variant, list[Any]] | None:
+        for variant in variants:
             with suppress(WrongGuess):
                 return variant, self._run_variant(variant, values)
-        with self._compiling:
-            found = self._run_new_variant(values)
-            self._remember(self._compiled())
-            return found
+        return None
 
     def _launch(self, variant: Variant, values: Sequence[Any]) -> Launch:
         return variant.executable.bind(call_sizes(variant.inputs, variant.guards, self.inputs, values))

@@ -2,8 +2,10 @@
 
 import ctypes
 import itertools
+import os
 import sys
 import threading
+import weakref
 from collections.abc import Iterable, Mapping
 from functools import cache, lru_cache
 from typing import Any
@@ -18,6 +20,9 @@ _LIBRARY_NUMBERS = itertools.count()
 _ADOPTED: dict[str, bytes] = {}
 
 LLVM_VERSION: tuple[int, ...] = llvm.llvm_version_info
+
+if sys.platform != "win32":  # a fork waits for LLVM, whose state would otherwise be copied halfway through a change
+    os.register_at_fork(before=_LOCK.acquire, after_in_parent=_LOCK.release, after_in_child=_LOCK.release)
 
 
 @cache
@@ -72,6 +77,11 @@ def adopt(objects: Mapping[str, bytes]) -> None:
     _ADOPTED.update(objects)
 
 
+def _unload(tracker: Any) -> None:
+    with _LOCK:
+        tracker.close()
+
+
 class Library:
     """Linked functions. Their code is unloaded when this is dropped."""
 
@@ -84,6 +94,7 @@ class Library:
             builder.import_symbol(name, ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value)
         with _LOCK:
             self._tracker = builder.link(_jit(), f"fusile{next(_LIBRARY_NUMBERS)}")
+        weakref.finalize(self, _unload, self._tracker).atexit = False
 
     def address(self, name: str) -> int:
         return int(self._tracker[name])
