@@ -12,10 +12,12 @@ from fusile.ops.matmul import MatMul
 from fusile.ops.pointwise import Add, Mul, Pointwise
 from fusile.ops.views import Slice
 from fusile.passes.forget_buffers import forget_sharing
+from fusile.passes.runner import takes_module
 
 _NEUTRAL = {Add(): -0.0, Mul(): 1.0}
 
 
+@takes_module
 def merge_products(module: Module) -> None:
     """Their biases and scales merge too, so that these still fuse into the product."""
     forget_sharing(module)
