@@ -24,12 +24,12 @@ _LFS_POINTER = b"version https://git-lfs"
 _UNKNOWN_SIZES = ("", "?", "-1", "None")
 
 
-def read_model(source: object) -> Model:
-    """`source` is a path, the bytes of a file, or a ModelProto."""
+def read_model(source: object, *, folder: Path | None = None) -> Model:
+    """`source` is a path, the bytes of a file, or a ModelProto. Bytes may have external data in `folder`."""
     if isinstance(source, onnx.ModelProto):
         return _Reader(None).model(source, "The model")
     if isinstance(source, bytes | bytearray | memoryview):
-        return _Reader(None).model(_decode(bytes(source), "The model"), "The model")
+        return _Reader(folder).model(_decode(bytes(source), "The model"), "The model")
     if not isinstance(source, str | os.PathLike):
         raise FusileError(f"A model is a path, bytes, an onnx.ModelProto or a Program, not a {type(source).__name__}.")
     path = Path(source)
