@@ -1,0 +1,34 @@
+"""MIGraphX's Python module. Its classes keep their lower-case names."""
+
+from fusile.compat.migraphx._argument import argument, create_argument, fill_argument, generate_argument
+from fusile.compat.migraphx._module import instruction_ref, module
+from fusile.compat.migraphx._operators import op
+from fusile.compat.migraphx._parsing import get_onnx_operators, parse_onnx, parse_onnx_buffer
+from fusile.compat.migraphx._program import get_target, load, program, save, target
+from fusile.compat.migraphx._quantizing import quantize_bf16, quantize_fp8, quantize_fp16, quantize_int8
+from fusile.compat.migraphx._shape import shape
+
+__all__ = [
+    "argument",
+    "create_argument",
+    "fill_argument",
+    "generate_argument",
+    "get_onnx_operators",
+    "get_target",
+    "instruction_ref",
+    "load",
+    "module",
+    "op",
+    "parse_onnx",
+    "parse_onnx_buffer",
+    "program",
+    "quantize_bf16",
+    "quantize_fp8",
+    "quantize_fp16",
+    "quantize_int8",
+    "save",
+    "shape",
+    "target",
+]
+
+__version__ = "2.16.0"  # the release whose interface this follows

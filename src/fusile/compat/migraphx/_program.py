@@ -1,0 +1,125 @@
+"""Programs, which are compiled in place, and their files."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from fusile import api
+from fusile.compat.migraphx._argument import argument
+from fusile.compat.migraphx._module import module
+from fusile.compat.migraphx._shape import shape
+from fusile.errors import FusileError
+from fusile.ir.inputs import TensorInfo
+from fusile.ir.module import Module
+from fusile.ir.program import Program
+from fusile.runtime.engine import Engine
+from fusile.targets import Options, find_target
+
+
+@dataclass(frozen=True)
+class target:
+    _name: str
+
+
+def get_target(name: str) -> target:
+    find_target(name, Options())
+    return target(name)
+
+
+def target_name(t: target) -> str:
+    if not isinstance(t, target):
+        raise FusileError(f"A target comes from `get_target`, and {t!r} does not.")
+    return t._name
+
+
+class program:
+    def __init__(self) -> None:
+        self._engine: Engine | None = None
+
+    @cached_property
+    def _main(self) -> module:
+        """A loaded program is taken out of its file only on need."""
+        native = self._engine._source.build(self._engine.inputs, {}, None).main if self._engine else Module()
+        return module(native, is_main=True)
+
+    @property
+    def _native(self) -> Program:
+        return Program(self._main._native)
+
+    def _become(self, native: Program) -> program:
+        self._main, self._engine = module(native.main, is_main=True), None
+        return self
+
+    def get_main_module(self) -> module:
+        return self._main
+
+    def create_module(self, name: str) -> module:
+        return module(Module(), is_main=False)
+
+    def get_parameter_names(self) -> list[str]:
+        return list(self.get_parameter_shapes())
+
+    def get_parameter_shapes(self) -> dict[str, shape]:
+        return {name: shape._of(native) for name, native in self._inputs}
+
+    def get_output_shapes(self) -> list[shape]:
+        return [shape._of(native) for _, native in (self._engine or self._native).outputs]
+
+    @property
+    def _inputs(self) -> list[TensorInfo]:
+        return (self._engine or self._native).inputs
+
+    def is_compiled(self) -> bool:
+        return self._engine is not None
+
+    def compile(
+        self, t: target, offload_copy: bool = True, fast_math: bool = True, exhaustive_tune: bool = False
+    ) -> None:
+        """`fast_math` changes nothing: infinities and NaN always behave as written."""
+        name = target_name(t)
+        self._engine = api.compile(self._native, name, offload_copy=offload_copy or name != "gpu", tune=exhaustive_tune)
+
+    def run(self, params: Mapping[str, Any]) -> list[Any]:
+        """A program that has not been compiled runs in NumPy."""
+        feeds = self._feeds(params)
+        return [argument(result) for result in (self._engine.run if self._engine else self._native.evaluate)(feeds)]
+
+    def _feeds(self, params: Mapping[str, Any]) -> dict[str, Any]:
+        """Names that are not parameters are ignored, and a scalar loses its axis."""
+        if not isinstance(params, Mapping):
+            raise FusileError(f"Parameters are a dict from names to arguments, not a {type(params).__name__}.")
+        given = {name: (np.asarray(params[name]), native) for name, native in self._inputs if name in params}
+        return {
+            name: x.reshape(()) if (x.shape, native.rank) == ((1,), 0) else x for name, (x, native) in given.items()
+        }
+
+    def sort(self) -> program:
+        return self
+
+    def print(self) -> None:
+        print(self)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, program) and self._native == other._native
+
+    def __repr__(self) -> str:
+        return str(self._native)
+
+
+def save(p: program, filename: str | os.PathLike[str], format: str = "msgpack") -> None:
+    """Writes Fusile's own kind of file, whatever the format."""
+    (p._engine or api.compile(p._native, "ref", offload_copy=False)).save(filename)
+
+
+def load(filename: str | os.PathLike[str], format: str = "msgpack") -> program:
+    loaded = program()
+    loaded._engine = api.load(filename)
+    recipe = loaded._engine._compiler.recipe
+    was_compiled = recipe.offload_copy or recipe.target != "ref"  # `compile` never asks for this pair, and `save` does
+    return loaded if was_compiled else loaded._become(loaded._native)
