@@ -25,7 +25,7 @@ from fusile.passes import run_passes
 from fusile.runtime.signature import seen_in
 from fusile.targets import Options, find_target
 from fusile.targets.cpu.codegen.memory import NATIVE_TYPES
-from fusile.targets.cpu.executable import is_host_step
+from fusile.targets.cpu.generation import is_host_step
 
 MICROSOFT = "com.microsoft"
 NEWEST = onnx.defs.onnx_opset_version()

@@ -8,6 +8,12 @@ import fusile.api
 from tests.programs import WIDTHS, compile_for, compile_for_gpu
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+os.environ["FUSILE_CACHE_MB"] = "0"  # the cache's own tests turn it on
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _away_from_the_users_cache(tmp_path_factory):
+    os.environ["FUSILE_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
 
 
 def on_gpu(config):

@@ -12,6 +12,7 @@ from click.testing import CliRunner
 
 from fusile import passes
 from fusile.cli import main
+from fusile.frontend import reader
 from fusile.frontend.registry import IMPORTERS
 from fusile.ops import pointwise
 from fusile.targets.cpu.compiler import write_kernel
@@ -151,6 +152,32 @@ def test_a_model_on_hugging_face_brings_its_external_data(monkeypatch, tmp_path)
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
     assert "agrees" in fusile("verify hf://owner/repo/onnx/model.onnx --against onnxruntime")
     assert "Cannot download 'absent.onnx'" in fusile("run hf://owner/repo/absent.onnx", exit_code=2)
+
+
+def test_a_model_on_hugging_face_is_read_once(monkeypatch):
+    reads, read_model = [], reader.read_model
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda repository, file: file)
+    monkeypatch.setattr(reader, "read_model", lambda *arguments: reads.append(1) or read_model(*arguments))
+    fusile("run hf://owner/repo/bert.onnx --target ref")
+    assert len(reads) == 1
+
+
+def test_every_command_takes_a_saved_file(compilations):
+    weights = {"w": np.linspace(-1, 1, 128, dtype=np.float32).reshape(32, 4)}
+    onnx.save(parse_model("g (float[batch, 32] x) => (float[batch, 4] y) { y = MatMul(x, w) }", 21, weights), "m.onnx")
+    fusile("compile m.onnx --shape batch=2 --precision bf16 --threads 1 -o m.fusile")
+    expected = fusile("run m.onnx --shape batch=2 --precision bf16 --threads 1")
+    compilations.clear()
+    assert fusile("run m.fusile") == expected
+    fusile("compile m.fusile -o again.fusile")
+    assert not compilations
+    assert "latency" in fusile("perf m.fusile --runs 1 --target ref")
+    assert "agrees" in fusile("verify again.fusile --precision tf32")
+    assert "cannot read a saved file" in fusile("verify m.fusile --against onnxruntime", exit_code=2)
+    assert "lower_precision" in fusile("explain m.fusile")
+    assert "f32[2, 32]" in fusile("inspect m.fusile")
+    fusile("quantize m.fusile --mode int8-weights --target ref -o small.fusile")
+    assert fusile("inspect small.fusile --json")["weight_bytes"] < weights["w"].nbytes / 2
 
 
 def test_progress_shows_on_a_terminal_alone():

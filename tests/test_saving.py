@@ -26,6 +26,7 @@ from tests.test_stream import DECODER, EMPTY, PAIRS
 
 FILES = Path(__file__).parent / "saved"
 CASES = sorted((Path(__file__).parent / "cases").glob("*.onnxtxt"))
+ON_CPU_TOO = ("if-", "loop-", "odd-", "outputs-", "empty-", "unnamed-")
 ADD = parse_model("g (float[a, b] x, float[c, b] y) => (float[a, b] z) { z = Add(x, y) }")
 BROADCAST = {"x": np.ones((3, 2), np.float32), "y": np.float32([[1, 2]])}
 
@@ -56,9 +57,13 @@ def test_a_loaded_engine_gives_the_same_bits_without_compiling(name, reloaded, c
     assert not compilations
 
 
-@pytest.mark.parametrize("case", CASES, ids=lambda case: case.stem)
-def test_awkward_models_survive_a_pickle(case, target):
-    engine = fusile.compile(onnx.parser.parse_model(case.read_text("utf-8")), target)
+@pytest.mark.parametrize(
+    ("case", "where"),
+    [(case, "ref") for case in CASES] + [(case, "cpu") for case in CASES if case.stem.startswith(ON_CPU_TOO)],
+    ids=lambda value: getattr(value, "stem", value),
+)
+def test_awkward_models_survive_a_pickle(case, where):
+    engine = fusile.compile(onnx.parser.parse_model(case.read_text("utf-8")), where)
     arrays = np.load(case.with_suffix(".npz"))
     feeds = {name: arrays[f"in:{name}"] for name, _ in engine.inputs}
     expected = engine.run(feeds)

@@ -1,5 +1,7 @@
 """Fusile compiles an ONNX model, or a program built in Python, into fused machine code."""
 
+from typing import TYPE_CHECKING
+
 from fusile import passes
 from fusile.api import compile, load, parse_onnx
 from fusile.errors import FusileError
@@ -9,7 +11,9 @@ from fusile.ir.program import Program
 from fusile.ir.shape import Shape
 from fusile.ops.custom import CustomOp, register_op
 from fusile.runtime.engine import Engine
-from fusile.tools.quantize import quantize
+
+if TYPE_CHECKING:
+    from fusile.tools.quantize import quantize
 
 __all__ = [
     "CustomOp",
@@ -26,3 +30,12 @@ __all__ = [
     "quantize",
     "register_op",
 ]
+
+
+def __getattr__(name: str) -> object:
+    """A process that only runs models need not import the quantizer."""
+    if name != "quantize":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from fusile.tools.quantize import quantize
+
+    return quantize

@@ -3,8 +3,10 @@
 import copyreg
 import io
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
 from fusile.errors import FusileError
@@ -15,11 +17,13 @@ from fusile.ops.cache import Append
 from fusile.ops.custom import Custom
 from fusile.ops.sizes import Inspection
 from fusile.runtime.archive import Archive
+from fusile.runtime.cache import cached_source
 from fusile.runtime.engine import Engine
 from fusile.runtime.executable import Compiler, Executable, Recipe
 from fusile.runtime.saved import SavedSource, is_saved, open_saved
 from fusile.runtime.signature import ShapeOptions, is_ranked, with_shapes
 from fusile.runtime.sources import OnnxSource, ProgramSource, Source
+from fusile.runtime.store import Store
 from fusile.targets import Options, SavesCode, Target, compile_module, find_target, target_name
 
 if TYPE_CHECKING:
@@ -58,7 +62,8 @@ def compile(
         tune: Times the candidate blockings and algorithms of each product, and remembers the winners on disk.
     """
     chosen = _target(Recipe(target, threads, precision, (), offload_copy, tune))
-    return build_engine(open_source(model, outputs), chosen, shapes, donate)
+    source = (open_cached if isinstance(chosen, SavesCode) else open_source)(model, outputs)
+    return build_engine(source, chosen, shapes, donate)
 
 
 def load(path: str | os.PathLike[str], *, threads: int | None = None) -> Engine:
@@ -110,10 +115,30 @@ def open_source(model: "OnnxModel | Program", outputs: Sequence[str] | None = No
         return ProgramSource(model, outputs)
     if isinstance(model, str | os.PathLike) and is_saved(model):
         return open_saved(model, outputs)
+    return _read(outputs, model, lambda path: None)
+
+
+def open_cached(model: "OnnxModel | Program", outputs: Sequence[str] | None = None) -> Source:
+    """`open_source`, by way of the disk cache. What `build_engine` compiles from the result is cached too."""
+    content: Path | bytes | None = None
+    if isinstance(model, str | os.PathLike):
+        content = None if is_saved(model) else Path(model)
+    elif isinstance(model, bytes):
+        content = model
+    elif not isinstance(model, Program) and Store.of_user():
+        from fusile.frontend.reader import serialized
+
+        content = serialized(model)
+    if content is None:
+        return open_source(model, outputs)
+    return cached_source(content, outputs, partial(_read, outputs))
+
+
+def _read(outputs: Sequence[str] | None, model: object, opening: Callable[[Path], None]) -> OnnxSource:
     from fusile.frontend.importer import check_supported
     from fusile.frontend.reader import read_model
 
-    source = OnnxSource(read_model(model), outputs)
+    source = OnnxSource(read_model(model, opening), outputs)
     check_supported(source.model)
     return source
 

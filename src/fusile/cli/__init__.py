@@ -5,6 +5,7 @@ from typing import Any
 import click
 
 from fusile.cli import commands
+from fusile.cli.compile import compile_command
 from fusile.cli.quantize import quantize
 from fusile.errors import FusileError
 
@@ -22,11 +23,20 @@ class _Group(click.Group):
 
 
 @click.group(
-    cls=_Group, commands=[commands.run, commands.perf, commands.verify, commands.inspect, commands.explain, quantize]
+    cls=_Group,
+    commands=[
+        commands.run,
+        commands.perf,
+        commands.verify,
+        commands.inspect,
+        commands.explain,
+        compile_command,
+        quantize,
+    ],
 )
 @click.version_option(package_name="fusile")
 def main() -> None:
     """Compiles ONNX models into fused machine code.
 
-    MODEL is an ONNX file, or hf://OWNER/REPO/FILE for one on Hugging Face.
+    MODEL is an ONNX file or one that Fusile has saved, or hf://OWNER/REPO/FILE for one on Hugging Face.
     """

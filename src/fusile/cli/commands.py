@@ -8,12 +8,13 @@ import click
 import numpy as np
 
 from fusile.cli.display import abridged, print_json, print_table, progress
-from fusile.cli.hub import local_path
+from fusile.cli.hub import read_local
 from fusile.cli.options import Job, json_option, takes_job
 from fusile.errors import FusileError, printable
 from fusile.ir.guards import NeedsExample
 from fusile.ir.inputs import checked_inputs
 from fusile.ir.shape import Shape
+from fusile.runtime.saved import is_saved, open_saved
 from fusile.runtime.signature import is_ranked, seen_in, with_shapes
 from fusile.targets import Options, find_target
 from fusile.tools import explain as explaining
@@ -99,6 +100,8 @@ def _kernel_cells(kernel: explaining.KernelSummary, nodes: int) -> list[str]:
 @json_option
 def verify(job: Job, against: str, tolerance: float | None, bisect: bool, as_json: bool) -> None:
     """Compare a target's results with an oracle's. Exits with 1 if they differ."""
+    if against != "ref" and is_saved(job.path):
+        raise FusileError("ONNX Runtime cannot read a saved file. Verify it against ref, or verify its ONNX model.")
     feeds, engine = job.feeds, job.compile()
     results, names = engine.run(feeds), [name for name, _ in engine.outputs]
     expected = job.compile("ref").run(feeds) if against == "ref" else run_onnxruntime(job.path, feeds, names)
@@ -127,9 +130,11 @@ def verify(job: Job, against: str, tolerance: float | None, bisect: bool, as_jso
 def inspect(model: str, as_json: bool) -> None:
     """List a model's inputs, outputs and operators, and whatever is unsupported."""
     from fusile.frontend.reader import read_model
-    from fusile.tools.summary import summarize
+    from fusile.tools.summary import summarize, summarize_saved
 
-    report = summarize(read_model(local_path(model)))
+    _, report = read_local(
+        model, lambda path: summarize_saved(open_saved(path)) if is_saved(path) else summarize(read_model(path))
+    )
     if as_json:
         print_json(report)
         return

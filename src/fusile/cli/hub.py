@@ -1,18 +1,23 @@
 """Models on Hugging Face."""
 
+from collections.abc import Callable
 from pathlib import Path, PurePosixPath
+from typing import TypeVar
 
 from fusile.errors import FusileError, MissingCompanion
 
 SCHEME = "hf://"
 
+T = TypeVar("T")
 
-def local_path(model: str) -> Path:
-    """The file that MODEL names. One on Hugging Face is downloaded, with its external data."""
+
+def read_local(model: str, read: Callable[[Path], T]) -> tuple[Path, T]:
+    """The file that MODEL names, and what `read` makes of it.
+
+    One on Hugging Face is downloaded, and so is any external data that `read` misses.
+    """
     if not model.startswith(SCHEME):
-        return Path(model)
-    from fusile.frontend.reader import read_model
-
+        return Path(model), read(Path(model))
     parts = model.removeprefix(SCHEME).split("/", 2)
     if len(parts) < 3 or not all(parts):
         raise FusileError(f"{model!r} should look like hf://OWNER/REPO/FILE.")
@@ -20,14 +25,12 @@ def local_path(model: str) -> Path:
     path, fetched = _download(repository, file), set[str]()
     while True:
         try:
-            read_model(path)
+            return path, read(path)
         except MissingCompanion as missing:
             if missing.location in fetched:
                 raise
             fetched.add(missing.location)
             _download(repository, file.parent / missing.location)
-        else:
-            return path
 
 
 def _download(repository: str, file: PurePosixPath) -> Path:

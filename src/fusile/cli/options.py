@@ -8,18 +8,22 @@ from pathlib import Path
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
-from fusile.api import MAX_THREADS, build_engine, open_source
+from fusile.api import MAX_THREADS, build_engine, open_cached
 from fusile.cli.display import progress
-from fusile.cli.hub import local_path
+from fusile.cli.hub import read_local
 from fusile.errors import FusileError
 from fusile.ir.dims import Dim
 from fusile.ir.dtypes import Array
 from fusile.runtime.engine import Engine
+from fusile.runtime.saved import SavedSource
 from fusile.runtime.signature import ShapeOptions, with_shapes
 from fusile.runtime.sources import Source
 from fusile.targets import PRECISIONS, TARGETS, Options, find_target
 from fusile.tools.feeds import load_inputs, made_up_inputs
+
+_SAVED_OPTIONS = ("target", "threads", "tune", "precision")  # a saved file gives their defaults
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")
 
@@ -36,14 +40,20 @@ class Job:
     seed: int
 
     @cached_property
-    def path(self) -> Path:
-        return local_path(self.model)
+    def _opened(self) -> tuple[Path, Source]:
+        def read(path: Path) -> Source:
+            with progress("reading the model"):  # a download shows its own progress
+                return open_cached(path)
 
-    @cached_property
+        return read_local(self.model, read)
+
+    @property
+    def path(self) -> Path:
+        return self._opened[0]
+
+    @property
     def source(self) -> Source:
-        path = self.path  # a download shows its own progress
-        with progress("reading the model"):
-            return open_source(path)
+        return self._opened[1]
 
     @cached_property
     def shapes(self) -> ShapeOptions:
@@ -84,6 +94,11 @@ def takes_job(command: Callable[..., None]) -> Callable[..., None]:
     @click.option("--seed", type=click.IntRange(0), default=0, help="For the inputs that are made up without --input.")
     @wraps(command)
     def with_job(**arguments: Any) -> None:
-        command(Job(**{field: arguments.pop(field) for field in Job.__dataclass_fields__}), **arguments)
+        job = Job(**{field: arguments.pop(field) for field in Job.__dataclass_fields__})
+        if type(job.source) is SavedSource:
+            for option in _SAVED_OPTIONS:
+                if click.get_current_context().get_parameter_source(option) is ParameterSource.DEFAULT:
+                    setattr(job, option, getattr(job.source.recipe, option))
+        command(job, **arguments)
 
     return with_job

@@ -1,20 +1,23 @@
 """Reading ONNX's protocol buffers into plain data. This is the only module that imports onnx."""
 
+import io
 import math
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from functools import cache
 from pathlib import Path, PurePosixPath, PureWindowsPath
-from typing import Any
+from typing import Any, BinaryIO
 
 import ml_dtypes
 import numpy as np
 import onnx
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError, EncodeError
 
 from fusile.errors import FusileError, MissingCompanion
 from fusile.frontend.graph import AttributeReference, Function, Graph, Model, Node
 from fusile.frontend.limits import check_depth
+from fusile.frontend.wire import parse_model
 from fusile.ir.dims import Dim, Size
 from fusile.ir.dtypes import STRING, Array, DType, as_dtype, is_float, is_integer
 from fusile.ir.inputs import TensorInfo, UnrankedShape
@@ -24,29 +27,44 @@ _LFS_POINTER = b"version https://git-lfs"
 _UNKNOWN_SIZES = ("", "?", "-1", "None")
 
 
-def read_model(source: object, *, folder: Path | None = None) -> Model:
-    """`source` is a path, the bytes of a file, or a ModelProto. Bytes may have external data in `folder`."""
+def read_model(
+    source: object, opening: Callable[[Path], None] = lambda path: None, *, folder: Path | None = None
+) -> Model:
+    """`source` is a path, the bytes of a file, or a ModelProto. Bytes may have external data in `folder`.
+
+    `opening` is told of each file of external data.
+    """
     if isinstance(source, onnx.ModelProto):
-        return _Reader(None).model(source, "The model")
+        return _Reader(None).model(source, {}, "The model")
     if isinstance(source, bytes | bytearray | memoryview):
-        return _Reader(folder).model(_decode(bytes(source), "The model"), "The model")
+        return _Reader(folder, opening).model(*_decode(io.BytesIO(source), "The model"), "The model")
     if not isinstance(source, str | os.PathLike):
         raise FusileError(f"A model is a path, bytes, an onnx.ModelProto or a Program, not a {type(source).__name__}.")
     path = Path(source)
     try:
-        proto = _decode(path.read_bytes(), repr(str(path)))
+        with path.open("rb") as file:
+            decoded = _decode(file if file.seekable() else io.BytesIO(file.read()), repr(str(path)))
     except OSError as error:
         raise FusileError(f"Cannot read the model {str(path)!r}: {error.strerror}.") from None
-    return _Reader(path.parent).model(proto, repr(str(path)))
+    return _Reader(path.parent, opening).model(*decoded, repr(str(path)))
 
 
-def _decode(data: bytes, subject: str) -> onnx.ModelProto:
-    if data.startswith(_LFS_POINTER):
+def _decode(file: BinaryIO, subject: str) -> tuple[onnx.ModelProto, dict[int, Array]]:
+    if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
         raise FusileError(f"{subject} is a Git LFS pointer, not the model itself. Fetch it with `git lfs pull`.")
+    proto, length = onnx.ModelProto(), file.seek(0, os.SEEK_END)
+    file.seek(0)
     try:
-        return onnx.ModelProto.FromString(data)
-    except DecodeError:
+        return proto, parse_model(file, length, proto)
+    except (DecodeError, ValueError):
         raise FusileError(f"{subject} is truncated, damaged or not an ONNX file.") from None
+
+
+def serialized(model: object) -> bytes | None:
+    """The bytes of a ModelProto, unless it is too large to have any."""
+    with suppress(EncodeError, ValueError):
+        return model.SerializeToString() if isinstance(model, onnx.ModelProto) else None
+    return None
 
 
 def element_type(code: int) -> DType:
@@ -97,12 +115,13 @@ def _shape(declared: onnx.TypeProto, contained: bool = False) -> Shape:
 
 
 class _Reader:
-    def __init__(self, folder: Path | None) -> None:
+    def __init__(self, folder: Path | None, opening: Callable[[Path], None] = lambda path: None) -> None:
         self.folder = folder
         self.depth = 0  # of the graph that is being read
         self.mapped: dict[str, Array] = {}
+        self.opening = opening
 
-    def model(self, proto: onnx.ModelProto, subject: str) -> Model:
+    def model(self, proto: onnx.ModelProto, raw_data: Mapping[int, Array], subject: str) -> Model:
         if not proto.HasField("graph") or not proto.opset_import:
             raise FusileError(f"{subject} is truncated, empty or not an ONNX file: it lacks a graph or an opset.")
         for declared in proto.graph.input:
@@ -111,10 +130,10 @@ class _Reader:
         functions = {(_domain(each.domain), each.name, each.overload): self.function(each) for each in proto.functions}
         metadata = {entry.key: entry.value for entry in proto.metadata_props}
         opsets = {"com.microsoft": 1, **_opsets(proto.opset_import)}  # ONNX Runtime's optimizer may not import it
-        return Model(self.graph(proto.graph), opsets, functions, metadata)
+        return Model(self.graph(proto.graph, raw_data), opsets, functions, metadata)
 
-    def graph(self, proto: onnx.GraphProto) -> Graph:
-        weights = {tensor.name: self.tensor(tensor) for tensor in proto.initializer}
+    def graph(self, proto: onnx.GraphProto, raw_data: Mapping[int, Array]) -> Graph:
+        weights = {each.name: self.tensor(each, raw_data.get(at)) for at, each in enumerate(proto.initializer)}
         weights |= {sparse.values.name: self.sparse_tensor(sparse) for sparse in proto.sparse_initializer}
         inputs = tuple(TensorInfo(each.name, _shape(each.type)) for each in proto.input if each.name not in weights)
         outputs = tuple(TensorInfo(each.name, _shape(each.type)) for each in proto.output)
@@ -156,19 +175,21 @@ class _Reader:
             case onnx.SparseTensorProto():
                 return self.sparse_tensor(value)
             case onnx.GraphProto():
-                return self.graph(value)
+                return self.graph(value, {})
             case onnx.TypeProto():
                 return _shape(value)
         return value
 
-    def tensor(self, proto: onnx.TensorProto) -> Array:
+    def tensor(self, proto: onnx.TensorProto, data: Array | None = None) -> Array:
+        """`data` is the `raw_data`, if that was left out."""
         if min(proto.dims, default=0) < 0:
             raise FusileError(f"Tensor {proto.name!r} has a negative size: {list(proto.dims)}.")
         try:
             dtype = element_type(proto.data_type)
-            if proto.data_location != onnx.TensorProto.EXTERNAL:
+            if proto.data_location == onnx.TensorProto.EXTERNAL:
+                data = self.external_bytes(proto, (math.prod(proto.dims) * _bits(dtype) + 7) // 8)
+            elif data is None or dtype == STRING:
                 return onnx.numpy_helper.to_array(proto)
-            data = self.external_bytes(proto, (math.prod(proto.dims) * _bits(dtype) + 7) // 8)
             if _bits(dtype) >= 8:
                 return data.view(dtype).reshape(proto.dims)
             inline = onnx.TensorProto(dims=proto.dims, data_type=proto.data_type, raw_data=data.tobytes())
@@ -199,6 +220,7 @@ class _Reader:
         if location not in self.mapped:
             if not (self.folder / location).exists():
                 raise MissingCompanion(f"{subject}, which cannot be read: there is no such file.", location)
+            self.opening(self.folder / location)
             self.mapped[location] = _map_file(self.folder / location, subject)
         file = self.mapped[location]
         start = int(entries.get("offset", 0))

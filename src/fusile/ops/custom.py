@@ -130,3 +130,7 @@ def register_op(definition: CustomOp) -> None:
 
 def is_registered(name: str) -> bool:
     return name in _REGISTERED
+
+
+def registered_names() -> list[str]:
+    return sorted(_REGISTERED)

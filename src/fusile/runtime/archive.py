@@ -28,7 +28,7 @@ import xxhash
 
 from fusile.errors import FusileError
 from fusile.ir.dtypes import UINT8, Array
-from fusile.runtime.blocks import aligned_bytes
+from fusile.runtime.blocks import aligned_bytes, returnable_bytes
 
 MAGIC = b"\x89FUSILE\n"
 VERSION = 1
@@ -127,7 +127,10 @@ class Archive:
             raise DamagedFile(self.subject, f"its contents are malformed ({error})") from error
 
     def read(self, blob: int) -> Array:
-        return self.read_together([blob])[0]
+        """Into memory that goes back to the system when it is dropped."""
+        home = returnable_bytes(_padded(self._sizes[blob]))
+        self._fetch(blob, home)
+        return home[: self._sizes[blob]]
 
     def read_together(self, blobs: Sequence[int]) -> list[Array]:
         """Into one block, in this order: it can have huge pages, and prefetching runs on into the next blob."""

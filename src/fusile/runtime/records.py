@@ -4,11 +4,12 @@ A section is a JSON list of records, and its value is that of the last. A record
 string, or a list of a kind and the numbers of earlier records. Equal values share a record, so a deep model's layers
 cost little more than one. Reading calls only what `_BUILDERS` lists.
 
-Saved files hold these kinds, so each must stay readable for good. Only "lowered module" may change.
+Saved files hold these kinds, so each must stay readable for good. Only the "lowered" ones may change.
 """
 
 from __future__ import annotations
 
+import importlib
 import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -108,6 +109,8 @@ class _Encoder:
                 return "dict", [tuple(value), tuple(value.values())]
             case Expr():
                 return "size", value.terms
+            case Op() if self.lowered:
+                return "lowered op", [type(value).__module__, type(value).__name__, value.attributes]
             case Op():
                 return "op", self._op(value)
             case Module():
@@ -152,6 +155,14 @@ def _op(name: str, attributes: dict[str, Any]) -> Op:
     return FACTORIES[name](**attributes) if name in FACTORIES else make_op(name)  # which explains what is missing
 
 
+def _lowered_op(module: str, name: str, attributes: dict[str, Any]) -> Op:
+    """A target's own operators are imported on need."""
+    kind = getattr(importlib.import_module(module), name) if module.startswith("fusile.") else None
+    if not isinstance(kind, type) or not issubclass(kind, Op):
+        raise TypeError(f"{name!r} is not an operator")
+    return kind(**attributes)
+
+
 def _module(
     parameters: Sequence[str], guards: Sequence[Guard], rows: Sequence[_Row], shapes: Sequence[Shape] | None = None
 ) -> Module:
@@ -183,6 +194,7 @@ _BUILDERS: dict[str, Callable[..., Any]] = {
     "dict": lambda keys, values: dict(zip(keys, values, strict=True)),
     "size": lambda *terms: polynomial(terms),
     "op": _op,
+    "lowered op": _lowered_op,
     "module": _module,
     "lowered module": _module,
     "dtype": as_dtype,

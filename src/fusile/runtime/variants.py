@@ -35,8 +35,10 @@ class Compiled:
     """These count as variants only once a call has needed them."""
 
     @property
-    def count(self) -> int:
-        return len(self.variants) + len(self.spare) + sum(inner.count for _, inner in self.streams.values())
+    def added(self) -> int:
+        """How many variants are due to calls and streams."""
+        called = sum(variant.occasion == "call" for variant in (*self.variants, *self.spare))
+        return called + sum(1 + inner.added for _, inner in self.streams.values())
 
     def as_new(self) -> Compiled:
         """For an engine that behaves as if it had never been called."""

@@ -1,18 +1,12 @@
 """The plans that won when they were timed. They are remembered on disk, a small file each."""
 
 import hashlib
-import os
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Generic, TypeVar
 
-import platformdirs
-
-
-def cache_folder() -> Path:
-    return Path(os.environ.get("FUSILE_CACHE_DIR") or platformdirs.user_cache_path("fusile")).absolute()
-
+from fusile.runtime.store import cache_folder
 
 Plan = TypeVar("Plan")
 

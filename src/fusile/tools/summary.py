@@ -1,11 +1,15 @@
 """What a model holds, without compiling it."""
 
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 
 from fusile.frontend.graph import Model
 from fusile.frontend.importer import unsupported_operators
+from fusile.ir.builtins import Literal, Parameter, Return
 from fusile.ir.inputs import TensorInfo
+from fusile.runtime.saved import SavedSource
+from fusile.runtime.sources import OnnxSource
 
 
 @dataclass(frozen=True)
@@ -18,7 +22,7 @@ class Summary:
     unsupported: list[str]
 
 
-def _described(tensors: tuple[TensorInfo, ...]) -> dict[str, str]:
+def _described(tensors: Iterable[TensorInfo]) -> dict[str, str]:
     return {name: str(shape) for name, shape in tensors}
 
 
@@ -34,3 +38,14 @@ def summarize(model: Model) -> Summary:
         dict(Counter(node.full_kind for node in nodes).most_common()),
         unsupported_operators(model),
     )
+
+
+def summarize_saved(saved: SavedSource) -> Summary:
+    """With the inputs as they were narrowed for compiling."""
+    inputs = _described(saved.inputs)
+    if isinstance(source := saved.opened(), OnnxSource):
+        return replace(summarize(source.model), inputs=inputs)
+    ops = [at.op for at in source.main]
+    counts = Counter(op.name for op in ops if not isinstance(op, Literal | Parameter | Return))
+    weight_bytes = sum(op.data.nbytes for op in ops if isinstance(op, Literal))
+    return Summary(inputs, _described(saved.outputs), {}, weight_bytes, dict(counts.most_common()), [])

@@ -1,40 +1,25 @@
-"""The CPU target: generated vector kernels, run on a native thread pool."""
+"""The CPU target: generated vector kernels, run on a native thread pool.
+
+The passes and the kernels are imported only to compile, which a start from saved code does not.
+"""
 
 from dataclasses import replace
 from functools import cache, partial
 
 import loky
 
-from fusile import passes
-from fusile.ir.module import Instruction, Module
-from fusile.ops.indexing import Concat
-from fusile.passes.fold_quantization import fold_quantization
-from fusile.passes.forget_buffers import forget_buffers
+from fusile.ir.module import Module
 from fusile.passes.runner import Pass
 from fusile.runtime.bodies import Body
 from fusile.runtime.executable import Executable
 from fusile.targets import Limits, Options, compile_module
-from fusile.targets.cpu.attention import fuse_attention
 from fusile.targets.cpu.codegen.isa import Isa, host_isa
-from fusile.targets.cpu.codegen.memory import NATIVE_TYPES
-from fusile.targets.cpu.compiler import has_kernel
-from fusile.targets.cpu.executable import CpuExecutable, generate
+from fusile.targets.cpu.executable import CpuExecutable
 from fusile.targets.cpu.limits import measure_limits
 from fusile.targets.cpu.native import CpuForm
-from fusile.targets.cpu.pack_quantized import pack_quantized
-from fusile.targets.cpu.pack_weights import pack_weights, widen_sums
 from fusile.targets.cpu.planning import Plan, Planner, likeliest
 from fusile.targets.cpu.pool import Pool
-from fusile.targets.cpu.requantize import merge_scales, round_to_bytes, skip_unstored_bytes
 from fusile.targets.cpu.tuning import Tuner
-
-
-def _gets_buffer(at: Instruction) -> bool:
-    """A concat needs no kernel of its own: `eliminate_concat` turns it into its parts'."""
-    return has_kernel(at) or (isinstance(at.op, Concat) and at.dtype in NATIVE_TYPES)
-
-
-MEMORY = passes.AllocationModel(has_kernel=_gets_buffer)
 
 
 class Target:
@@ -64,33 +49,13 @@ class Target:
         return measure_limits(self.isa, self.pool.threads)
 
     def passes(self) -> list[Pass]:
-        return [
-            forget_buffers,
-            passes.specialize,
-            widen_sums,
-            fold_quantization,
-            round_to_bytes,
-            passes.rewrite_quantization,
-            passes.simplify,
-            *((*narrowing, widen_sums) if (narrowing := self.options.precision_passes()) else ()),
-            merge_scales,
-            passes.choose_layouts,
-            partial(pack_quantized, isa=self.isa, threads=self.pool.threads, choose=self.choose),
-            partial(pack_weights, isa=self.isa, threads=self.pool.threads, choose=self.choose),
-            partial(passes.fuse, fusible=has_kernel),
-            skip_unstored_bytes,
-            fuse_attention,
-            passes.auto_contiguous,
-            partial(passes.lowering, model=MEMORY),
-            passes.eliminate_contiguous,
-            partial(passes.replace_allocate, model=MEMORY),
-            passes.adjust_allocation,
-            passes.eliminate_concat,
-            passes.inplace,
-            passes.plan_memory,
-        ]
+        from fusile.targets.cpu.pipeline import cpu_passes
+
+        return cpu_passes(self.options, self.isa, self.threads, self.choose)
 
     def load(self, module: Module) -> CpuExecutable:
+        from fusile.targets.cpu.generation import generate
+
         inner = Target(replace(self.options, observe=None), self.isa, self.pool, self.choose)
         compile_body = partial(Body, compile_module=partial(compile_module, inner))
         return generate(module, self.isa, self.pool, compile_body, self.options.progress)

@@ -1,5 +1,7 @@
 """From a lowered instruction to its kernel."""
 
+import importlib
+import pkgutil
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -10,6 +12,7 @@ from fusile.ir.shape import Shape
 from fusile.ops.memory import unwrapped
 from fusile.ops.reduce import Reduce
 from fusile.ops.window import Convolution
+from fusile.targets.cpu import kernels
 from fusile.targets.cpu.codegen.function import Code
 from fusile.targets.cpu.codegen.isa import Isa
 from fusile.targets.cpu.codegen.kernel import Kernel
@@ -18,6 +21,9 @@ from fusile.targets.cpu.kernels.fused import write_any
 from fusile.targets.cpu.kernels.pointwise import EMITTERS
 from fusile.targets.cpu.kernels.registry import has_writer
 from fusile.targets.cpu.pack_weights import is_depthwise
+
+for _family in pkgutil.iter_modules(kernels.__path__):
+    importlib.import_module(f"{kernels.__name__}.{_family.name}")
 
 
 @dataclass(frozen=True)

@@ -1,15 +1,10 @@
 """Choosing plans by timing them. The winners are remembered on disk, a small file each."""
 
-import hashlib
-import os
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
-import platformdirs
 
 from fusile.ir.builtins import Literal
 from fusile.ir.dims import Dim
@@ -17,16 +12,12 @@ from fusile.ir.module import Instruction, Module
 from fusile.ops.views import Transpose
 from fusile.runtime.blocks import aligned_bytes
 from fusile.runtime.executable import Executable
+from fusile.runtime.winners import Contest
 from fusile.targets.cpu.codegen.isa import Isa
 from fusile.targets.cpu.planning import Plan
 
 _ROUNDS = 7
-_MARGIN = 0.97  # a rival must beat the likeliest plan by more than the noise
 _EVICTING_BYTES = 64 << 20
-
-
-def cache_folder() -> Path:
-    return Path(os.environ.get("FUSILE_CACHE_DIR") or platformdirs.user_cache_path("fusile"))
 
 
 @dataclass
@@ -38,18 +29,11 @@ class Tuner:
 
     def __call__(self, at: Instruction, plans: list[Plan]) -> Plan:
         trial = _alone(at)
-        # The plans are part of the key, so a file that an older Fusile wrote is simply never read.
-        key = repr((self.isa, self.threads, str(trial), plans))
-        note = cache_folder() / "tuning" / hashlib.blake2b(key.encode(), digest_size=16).hexdigest()
-        with suppress(OSError, ValueError, IndexError):
-            return plans[int(note.read_text())]
+        contest = Contest((self.isa, self.threads, str(trial)), plans)
+        if winner := contest.winner():
+            return winner
         self.progress(f"tuning {at.describe()}")
-        seconds = self._time(trial, plans)
-        winner = min(range(len(plans)), key=lambda index: seconds[index] * (_MARGIN if index == 0 else 1))
-        with suppress(OSError):  # it only saves time
-            note.parent.mkdir(parents=True, exist_ok=True)
-            note.write_text(str(winner))
-        return plans[winner]
+        return contest.decide(self._time(trial, plans))
 
     def _time(self, trial: Module, plans: list[Plan]) -> list[float]:
         """The plans take turns, each with its weights out of cache, as they are in a whole model."""

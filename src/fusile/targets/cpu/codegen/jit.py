@@ -27,8 +27,12 @@ if sys.platform != "win32":  # a fork waits for LLVM, whose state would otherwis
 
 @cache
 def _machine(isa: Isa) -> Any:
-    llvm.initialize_all_targets()
-    llvm.initialize_all_asmprinters()
+    if isa.triple == host_isa().triple:  # the other back ends would cost 10 MB
+        llvm.initialize_native_target()
+        llvm.initialize_native_asmprinter()
+    else:
+        llvm.initialize_all_targets()
+        llvm.initialize_all_asmprinters()
     target = llvm.Target.from_triple(isa.triple)
     return target.create_target_machine(isa.cpu, isa.features, opt=2, reloc="pic", codemodel="small")
 

@@ -1,0 +1,161 @@
+"""The disk cache of `compile`. Its entries are the two halves of a saved file.
+
+One kind holds a model as it was read, and how to tell that its files are unchanged. The other holds what has been
+compiled from such a model with one set of options. Either can be made again when it is lost.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import xxhash
+
+from fusile.errors import FusileError
+from fusile.ir.inputs import TensorInfo
+from fusile.ops.custom import registered_names
+from fusile.runtime import saved
+from fusile.runtime.archive import Archive, DamagedFile, Writer
+from fusile.runtime.executable import Compiler
+from fusile.runtime.records import read_section, write_section
+from fusile.runtime.saved import SavedSource, fingerprint
+from fusile.runtime.sources import OnnxSource, ProgramSource, Source
+from fusile.runtime.store import Store
+from fusile.runtime.variants import Compiled
+
+MAX_KEPT_VARIANTS = 4  # that calls have added: each rewrites the entry, and each start reads them all
+_SETTLED_NANOSECONDS = 3 * 10**9  # longer than the tick of any file system's clock
+
+Read = Callable[[Path | bytes, Callable[[Path], None]], OnnxSource]
+"""Reads a model. Before it opens a file of external data, it calls its second argument with the path."""
+
+
+class _Seen(NamedTuple):
+    """A file as it was just before it was read."""
+
+    path: str
+    size: int
+    stamp: tuple[int, ...] | None  # None if it was so new that another write might leave the stamp as it is
+    digest: str
+
+    @staticmethod
+    def now(path: Path) -> _Seen:
+        size, *_, modified, changed = stamp = _stamp(path)
+        settled = time.time_ns() - max(modified, changed) > _SETTLED_NANOSECONDS
+        return _Seen(str(path), size, stamp if settled else None, _digest(path))
+
+    def unchanged(self) -> bool:
+        """The contents are read only if the stamp leaves a doubt."""
+        with suppress(OSError):
+            stamp = _stamp(Path(self.path))
+            return stamp == self.stamp or (stamp[0] == self.size and _digest(Path(self.path)) == self.digest)
+        return False
+
+
+def _stamp(path: Path) -> tuple[int, ...]:
+    status = path.stat()
+    return status.st_size, status.st_dev, status.st_ino, status.st_mtime_ns, status.st_ctime_ns
+
+
+def _digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
+
+
+def cached_source(model: Path | bytes, outputs: Sequence[str] | None, read: Read) -> Source:
+    """The model from the cache, where it is put if it is missing; or else just what `read` gives."""
+    store = Store.of_user()
+    if store is None or (isinstance(model, Path) and not _is_file(model)):
+        return read(model, lambda path: None)
+    path = model.absolute() if isinstance(model, Path) else None
+    identity = str(path) if isinstance(model, Path) else xxhash.xxh3_128_hexdigest(model)
+    name = fingerprint([saved.code_fingerprint(), identity, repr(outputs)]) + ".model"
+    entry = _Entry(store, name, partial(read, path, lambda path: None) if path else None)
+    if found := entry.open():
+        return found
+    files: list[_Seen] = []
+
+    def note(file: Path) -> None:
+        with suppress(OSError):  # reading it will tell the cause
+            files.append(_Seen.now(file.absolute()))
+
+    if path:
+        note(path)
+    source = read(model, note)
+
+    def fill(writer: Writer) -> None:
+        write_section(writer, "files", files)
+        saved.write_source(writer, source, source.inputs)
+
+    size = len(model) if isinstance(model, bytes) else sum(file.size for file in files)
+    if size and 2 * size <= store.limit:  # with its packed weights
+        store.write(name, fill)
+    return entry.open() or source
+
+
+def _is_file(path: Path) -> bool:
+    with suppress(OSError):
+        return path.is_file()
+    return False
+
+
+@dataclass(frozen=True)
+class _Entry:
+    store: Store
+    name: str
+    read_again: Callable[[], OnnxSource] | None  # None for bytes, which are not kept
+
+    def open(self) -> CachedSource | None:
+        if archive := self.store.read(self.name):
+            with suppress(DamagedFile):
+                files = [_Seen(*file) for file in read_section(archive, "files")]
+                if self.read_again is None:
+                    archive.verify()
+                if all(file.unchanged() for file in files):
+                    return CachedSource(archive, self, files)
+        return None
+
+
+class CachedSource(SavedSource):
+    def __init__(self, archive: Archive, entry: _Entry, files: Sequence[_Seen]) -> None:
+        super().__init__(archive)
+        self._entry, self._files = entry, files
+
+    def opened(self) -> OnnxSource | ProgramSource:
+        """The weights are checked only now, since most starts never need them."""
+        try:
+            return super().opened()
+        except DamagedFile as damage:
+            self._entry.store.discard(self._entry.name)
+            if self._entry.read_again and all(file.unchanged() for file in self._files):
+                return self._entry.read_again()
+            raise FusileError(f"{damage} The model's own files have changed too; compile it anew.") from None
+
+    def compiled(self, compiler: Compiler, inputs: Sequence[TensorInfo]) -> Compiled | None:
+        if compiler.native and (archive := self._entry.store.read(self._native_name(compiler, inputs))):
+            with suppress(DamagedFile):
+                compiled = saved.read_native(archive, compiler, inputs)
+                return compiled and compiled.as_new()
+        return None
+
+    def keeper(self, compiler: Compiler, inputs: Sequence[TensorInfo]) -> Callable[[Compiled], None]:
+        if compiler.native is None:
+            return super().keeper(compiler, inputs)
+        store, name = self._entry.store, self._native_name(compiler, inputs)
+
+        def keep(compiled: Compiled) -> None:
+            if compiled.added <= MAX_KEPT_VARIANTS and saved.has_native_form(compiler, compiled):
+                store.write(name, lambda writer: saved.write_native(writer, compiler, inputs, compiled))
+
+        return keep
+
+    def _native_name(self, compiler: Compiler, inputs: Sequence[TensorInfo]) -> str:
+        assert compiler.native
+        model = [self._entry.name, [file.digest for file in self._files], registered_names()]
+        return fingerprint([model, saved.native_section(compiler, inputs), compiler.native.threads]) + ".code"
