@@ -264,6 +264,12 @@ def test_a_tighter_bound_keeps_more_layers_in_float(mode):
     assert counts[0] == 0 < counts[1] < counts[2] == 5
 
 
+def test_a_bound_holds_for_products_without_weights():
+    model = parse_model("g (float[8, 32] x0) => (float[8, 8] y) { t = Transpose(x0)  y = MatMul(x0, t) }")
+    free, bounded = (quantize(model, "fp16", held_out=rows(1), max_error=bound) for bound in (None, 1e-6))
+    assert bounded.report.output_errors["y"] <= 1e-6 < free.report.output_errors["y"]
+
+
 def test_held_out_samples_do_not_calibrate():
     model, samples = chain(normal(32, 8)), rows(2)
     assert quantize(model, calibration=samples, max_error=10) == quantize(model, calibration=samples[:1])

@@ -7,29 +7,17 @@ from fusile.api import OnnxModel, open_source
 from fusile.errors import FusileError
 from fusile.ir.guards import NeedsExample
 from fusile.ir.inputs import TensorInfo
-from fusile.ir.module import Module
 from fusile.ir.program import Program
 from fusile.passes import run_passes, simplify
 from fusile.passes.forget_buffers import forget_buffers
 from fusile.runtime.signature import ShapeOptions, is_ranked, seen_in, with_shapes
 from fusile.runtime.sources import Source
 from fusile.targets import Options, find_target
-from fusile.tools.quantize.calibration import calibrate
-from fusile.tools.quantize.layers import OPERATORS, Layer
-from fusile.tools.quantize.measuring import Judge, fewest_to_keep, layer_errors, sensitivities
+from fusile.tools.quantize.layers import OPERATORS
+from fusile.tools.quantize.pipeline import QuantizedProgram, quantize_layers
 from fusile.tools.quantize.recipe import Recipe
-from fusile.tools.quantize.report import LayerReport, Report, stored_bytes
-from fusile.tools.quantize.runner import Runner, running_on
+from fusile.tools.quantize.runner import running_on
 from fusile.tools.quantize.samples import Sample, Samples, checked_samples
-from fusile.tools.quantize.variants import tapped
-
-
-class QuantizedProgram(Program):
-    """A program like any other, with the report on how it came to be."""
-
-    def __init__(self, main: Module, report: Report) -> None:
-        super().__init__(main)
-        self.report = report
 
 
 def quantize(
@@ -78,7 +66,7 @@ def quantize(
         )
         if max_error is not None:
             samples = samples.with_some_held_out()
-        return _quantize(_float_program(source, inputs, samples), recipe, samples, max_error, runner)
+        return quantize_layers(_float_program(source, inputs, samples), recipe, samples, max_error, runner)
 
 
 def _float_program(source: Source, inputs: Sequence[TensorInfo], samples: Samples) -> Program:
@@ -95,55 +83,4 @@ def _float_program(source: Source, inputs: Sequence[TensorInfo], samples: Sample
             raise
         program = source.build(inputs, {}, example)
     run_passes(program.main, [forget_buffers, simplify])
-    return program
-
-
-def _quantize(
-    original: Program, recipe: Recipe, samples: Samples, max_error: float | None, runner: Runner
-) -> QuantizedProgram:
-    module, layers = original.main, recipe.layers(original.main)
-    seen = calibrate(module, layers, samples.calibration, recipe.percentile, runner) if recipe.calibrates else {}
-    candidates = ((layer, recipe.replacement(layer, seen)) for layer in runner.track(layers, "rounding the weights"))
-    replacements = {layer: replacement for layer, replacement in candidates if replacement}
-
-    def keeping(kept: Collection[Layer], taps: Iterable[Layer] = ()) -> Module:
-        if kept and len(kept) == len(replacements):
-            return tapped(module, taps)[0]
-        return recipe.applied(module, {layer: each for layer, each in replacements.items() if layer not in kept}, taps)
-
-    kept: Collection[Layer] = ()
-    errors: dict[str, float] = {}
-    own = accumulated = sensitivity = dict[Layer, float]()
-    if samples.for_measuring:
-        judge = Judge(module, samples.for_measuring, runner)
-        found = judge.errors(keeping(()), "measuring the outputs")
-        if max_error is not None and max(found) > max_error:
-            sensitivity = sensitivities(module, replacements, samples.for_fitting, runner)
-            kept, found = fewest_to_keep(
-                sorted(sensitivity, key=sensitivity.__getitem__, reverse=True),
-                lambda kept: judge.errors(keeping(kept), f"trying {len(kept)} layers in float"),
-                max_error,
-            )
-        errors = {name: error for (name, _), error in zip(original.outputs, found, strict=True)}
-        probe = keeping(kept, taps=replacements)
-        own, accumulated = layer_errors(module, replacements, probe, samples.for_measuring, runner)
-
-    main = keeping(kept)
-    rows = [
-        LayerReport(
-            layer.name,
-            layer.operator,
-            "float" if layer in kept else replacement.format,
-            replacement.weight_error,
-            own.get(layer),
-            accumulated.get(layer),
-            sensitivity.get(layer),
-        )
-        for layer, replacement in replacements.items()
-    ]
-    sizes = stored_bytes(module), stored_bytes(main)
-    program = QuantizedProgram(
-        main, Report(recipe.mode, rows, errors, len(samples.for_measuring), bool(samples.held_out), *sizes)
-    )
-    program.output_names = original.output_names
     return program
