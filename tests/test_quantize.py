@@ -233,6 +233,16 @@ def test_the_report_gives_each_layers_errors():
     assert "not measured" in str(quantize(chain(first), "int8-weights").report)
 
 
+def test_the_report_says_what_it_could_not_reach():
+    text = """g (bool c, float[8, 32] x) => (float[8, 32] y) {
+        y = If(c) <then_branch = a () => (float[8, 32] p) { p = MatMul(x, w) },
+                   else_branch = b () => (float[8, 32] q) { q = Relu(x) }>
+    }"""
+    report = quantize(parse_model(text, weights={"w": normal(32, 32)}), "int8-weights").report
+    assert (report.layers, report.nested_products, report.bytes, report.float_bytes) == ([], 1, 4096, 4096)
+    assert "inside branches and loops: 1" in str(report)
+
+
 def fragile_chain():
     """l2 reads a channel that is a hundred times as large as the others, and gives it no weight."""
     matrices = [np.linalg.qr(normal(32, 32, seed=seed))[0] for seed in range(5)]

@@ -8,7 +8,7 @@ from fusile.tools.quantize.calibration import calibrate
 from fusile.tools.quantize.layers import Layer
 from fusile.tools.quantize.measuring import Judge, fewest_to_keep, layer_errors, sensitivities
 from fusile.tools.quantize.recipe import Recipe
-from fusile.tools.quantize.report import LayerReport, Report, stored_bytes
+from fusile.tools.quantize.report import LayerReport, Report, count_nested_products, stored_bytes
 from fusile.tools.quantize.runner import Runner
 from fusile.tools.quantize.samples import Samples
 from fusile.tools.quantize.variants import tapped
@@ -65,9 +65,16 @@ def quantize_layers(
         )
         for layer, replacement in replacements.items()
     ]
-    sizes = stored_bytes(module), stored_bytes(main)
-    program = QuantizedProgram(
-        main, Report(recipe.mode, rows, errors, len(samples.for_measuring), bool(samples.held_out), *sizes)
+    report = Report(
+        recipe.mode,
+        rows,
+        errors,
+        samples=len(samples.for_measuring),
+        held_out=bool(samples.held_out),
+        float_bytes=stored_bytes(module),
+        bytes=stored_bytes(main),
+        nested_products=count_nested_products(module),
     )
+    program = QuantizedProgram(main, report)
     program.output_names = original.output_names
     return program

@@ -1,17 +1,30 @@
 """What quantizing a model cost. An error is |y - y0| / |y0| against the float model, on the worst sample."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from fusile.errors import printable
 from fusile.ir.builtins import Literal
-from fusile.ir.module import Module
+from fusile.ir.module import Instruction, Module
+from fusile.ir.op import ControlOp
+from fusile.ops.matmul import Contraction
 from fusile.tools.quantize.rounding import INT4
 
 
 def stored_bytes(module: Module) -> int:
     """Of its constants. NumPy gives an int4 a whole byte, but kernels do not."""
-    constants = (at.op.data for at in module if isinstance(at.op, Literal))
-    return sum(data.nbytes // 2 if data.dtype == INT4 else data.nbytes for data in constants)
+    constants = {at.op for at in (*module, *_nested(module)) if isinstance(at.op, Literal)}
+    return sum(each.data.nbytes // (2 if each.data.dtype == INT4 else 1) for each in constants)
+
+
+def count_nested_products(module: Module) -> int:
+    return sum(isinstance(at.op, Contraction) for at in _nested(module))
+
+
+def _nested(module: Module) -> Iterator[Instruction]:
+    for at in module:
+        for body in at.op.modules if isinstance(at.op, ControlOp) else ():
+            yield from (*body, *_nested(body))
 
 
 @dataclass(frozen=True)
@@ -34,6 +47,7 @@ class Report:
     held_out: bool  # False if those were the calibration samples
     float_bytes: int  # of the constants
     bytes: int
+    nested_products: int  # inside branches and loops, where nothing is quantized
 
     def __str__(self) -> str:
         return "\n".join([*self._table(), *self._summary()])
@@ -62,6 +76,8 @@ class Report:
             f"layers   {quantized} of {len(self.layers)} quantized, in the mode {self.mode}",
             f"weights  {self.bytes:,} bytes, from {self.float_bytes:,}",
         ]
+        if self.nested_products:
+            lines.append(f"skipped  products inside branches and loops: {self.nested_products}")
         if not self.output_errors:
             return [*lines, "error    not measured, for want of samples"]
         name, error = max(self.output_errors.items(), key=lambda pair: pair[1])
