@@ -7,6 +7,7 @@ import pytest
 
 import fusile
 from fusile.ir.op import FACTORIES
+from fusile.ops import pointwise
 from fusile.targets.cpu.kernels.pointwise import EMITTERS
 from tests.oracle import assert_same
 from tests.programs import program, random_feeds
@@ -44,7 +45,7 @@ def test_every_pointwise_operator_on_every_pair_of_special_values(compiled_once,
     a, b = source.main.parameters.values()
     results = []
     for name, factory in FACTORIES.items():
-        if factory in EMITTERS and not dataclasses.fields(factory):
+        if factory in EMITTERS and factory.__module__ == pointwise.__name__ and not dataclasses.fields(factory):
             for operands in ([a], [a, b], [a, b, a]):
                 try:
                     results.append(source.main.add_instruction(fusile.make_op(name), *operands))

@@ -3,7 +3,6 @@
 import hashlib
 from collections.abc import Sequence
 from contextlib import suppress
-from pathlib import Path
 from typing import Generic, TypeVar
 
 from fusile.runtime.store import cache_folder
@@ -19,7 +18,7 @@ class Contest(Generic[Plan]):
     def __init__(self, subject: object, plans: Sequence[Plan]) -> None:
         self.plans = plans
         name = hashlib.blake2b(repr((subject, plans)).encode(), digest_size=16).hexdigest()
-        self._note: Path = cache_folder() / "tuning" / name
+        self._note = cache_folder() / "tuning" / name
 
     def winner(self) -> Plan | None:
         with suppress(OSError, ValueError, IndexError):

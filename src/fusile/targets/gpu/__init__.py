@@ -42,11 +42,11 @@ MEMORY = passes.AllocationModel("device", offload_copy=True, has_kernel=_gets_bu
 
 
 class Target:
-    def __init__(self, options: Options, device: Device | None = None) -> None:
+    def __init__(self, options: Options, device: Device | None = None, candidates: int | None = None) -> None:
         self.options, self.device = options, device or Device()
         self.intake = None if options.offload_copy else self.device.adopt
         timed = THOROUGH_CANDIDATES if options.tune else USUAL_CANDIDATES
-        self.candidates = 1 if self.device.arch.interpreted else timed
+        self.candidates = candidates or (1 if self.device.arch.interpreted else timed)
 
     def measure_limits(self) -> Limits | None:
         if self.device.arch.interpreted:
@@ -78,7 +78,7 @@ class Target:
 
     def _inner(self) -> "Target":
         """For modules that the host calls with NumPy's arrays."""
-        return Target(replace(self.options, observe=None, offload_copy=True), self.device)
+        return Target(replace(self.options, observe=None, offload_copy=True), self.device, self.candidates)
 
     def load(self, module: Module) -> GpuExecutable:
         compile_body = partial(Body, compile_module=partial(compile_module, self._inner()))

@@ -59,9 +59,11 @@ def _over(array: Array) -> torch.Tensor:
 class Device:
     """The GPU that is current when it is made. Under Triton's interpreter, host memory stands in for it."""
 
-    def __init__(self) -> None:
-        if is_interpreting():
-            self.arch, self.name, self._place = INTERPRETER, "interpreter", torch.device("cpu")
+    def __init__(self, absent: Arch | None = None) -> None:
+        """Kernels can be compiled for an `absent` GPU, but not launched."""
+        self._is_gpu = not (absent or is_interpreting())
+        if not self._is_gpu:
+            self.arch, self.name, self._place = absent or INTERPRETER, "the host", torch.device("cpu")
             return
         if not torch.cuda.is_available():
             raise FusileError(
@@ -85,7 +87,7 @@ class Device:
 
     def mailbox(self, words: int) -> tuple[Memory, Array]:
         """Host memory that kernels can write, and that is read without a copy."""
-        memory = torch.zeros(words * INT64.itemsize, dtype=torch.uint8, pin_memory=not self.arch.interpreted)
+        memory = torch.zeros(words * INT64.itemsize, dtype=torch.uint8, pin_memory=self._is_gpu)
         return memory, memory.numpy().view(INT64)
 
     def view(self, memory: Memory, offset: int, shape: Shape) -> DeviceTensor:
@@ -113,7 +115,7 @@ class Device:
     @contextmanager
     def turn(self, previous: object, blocks: Iterable[Memory]) -> Iterator[object]:
         """Makes this GPU current, and gives the caller's stream, which waits for what was put on `previous`."""
-        if self.arch.interpreted:
+        if not self._is_gpu:
             yield None
             return
         with torch.cuda.device(self._place.index):
@@ -125,12 +127,12 @@ class Device:
             yield stream
 
     def synchronize(self) -> None:
-        if not self.arch.interpreted:
+        if self._is_gpu:
             torch.cuda.current_stream(self._place.index).synchronize()
 
     def capture(self, work: Work) -> Work:
         """One graph of the kernels that `work` launches. None of them runs yet."""
-        if self.arch.interpreted:
+        if not self._is_gpu:
             return work
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.stream(self._capturing):
@@ -144,7 +146,7 @@ class Device:
 
     def elapsed(self, work: Work) -> float:
         """Runs `work` once, with nothing of its own in the cache."""
-        if self.arch.interpreted:
+        if not self._is_gpu:
             return timeit.timeit(work, number=1)
         return self._timed(work, 1)[0]
 

@@ -20,7 +20,7 @@ class Plan:
     splits: int = 1  # programs that share the depth of one tile
     warps: int = 4
     stages: int = 1
-    looped: bool = False  # a row of a reduction is longer than the block
+    looped: bool = False  # a row of a reduction is longer than the block, or empty
     rows_first: bool = False  # neighbouring programs differ in their rows
 
 
@@ -49,7 +49,7 @@ def row_plans(rows: int, columns: int, along_memory: bool, arch: Arch) -> list[P
     width = power_of_two(columns) if power_of_two(columns) * least <= _LONGEST_ROW else _LONGEST_ROW // 4 // least
     most = max(power_of_two(rows // arch.processors) // 2, least)
     plans = (
-        Plan(height, width, warps=_warps(height * width, per_thread, arch), looped=width < columns)
+        Plan(height, width, warps=_warps(height * width, per_thread, arch), looped=not 0 < columns <= width)
         for elements, per_thread in ((_LONGEST_ROW if arch.interpreted else 1024, 8), (4096, 32))
         for height in [min(max(elements // width, least), most)]
     )

@@ -1,0 +1,108 @@
+"""Every kernel family goes through Triton's compiler for an NVIDIA and an AMD GPU. No GPU is needed."""
+
+import dataclasses
+
+import pytest
+
+import fusile
+from fusile.ir.op import FACTORIES
+from fusile.targets import Options, compile_module
+from fusile.targets.gpu import Target
+from fusile.targets.gpu.arch import Arch
+from fusile.targets.gpu.codegen import jit
+from fusile.targets.gpu.device import Device
+from fusile.targets.gpu.kernels.pointwise import EMITTERS
+from fusile.targets.gpu.kernels.registry import WRITERS
+from fusile.targets.gpu.steps import KernelRun
+from tests.programs import program
+from tests.targets.test_operators import ATTENTION
+
+pytestmark = pytest.mark.skipif(jit.is_interpreting(), reason="Triton either compiles or interprets, in one process")
+
+ARCHS = {
+    "sm_90": Arch("cuda", 90, 32, processors=132, shared_bytes=232_448),
+    "gfx942": Arch("hip", "gfx942", 64, processors=304, shared_bytes=65_536),
+}
+MATRIX_INSTRUCTIONS = {"cuda": "mma", "hip": "v_mfma"}
+SIZES = {"m": 100, "n": 100, "a": 3, "b": 20_000}
+
+PRODUCTS = {
+    "large product": "main(a: f32[4096, 768], b: f32[768, 3072]):\n return erf(matmul(a, b))",
+    "split product": "main(a: f32[m, 4096], b: f32[4096, 64]):\n return relu(matmul(a, b))",
+    "convolution": """main(x: f32[8, 64, 28, 28], w: f32[128, 64, 3, 3]):
+        return convolution(x, w, pads=[1, 1, 1, 1])""",
+    "few channels": """main(x: f32[1, 3, n, n], w: f32[64, 3, 7, 7]):
+        return convolution(x, w, strides=[2, 2], pads=[3, 3, 3, 3])""",
+    "attention": ATTENTION.format(repeat=3, shared=2).replace(", d]", ", 64]"),
+}
+OTHERS = {
+    "integer product": "main(a: i32[m, 33], b: i32[33, n]):\n return matmul(a, b)",
+    "depthwise": """main(x: f32[1, 32, n, n], w: f32[32, 1, 5, 5]):
+        return convolution(x, w, groups=32, pads=[2, 2, 2, 2])""",
+    "pools": """main(x: f16[1, 32, n, n]):
+        return max_pool(x, window=[3, 3], pads=[1, 1, 1, 1]), sum_pool(x, window=[2, n])""",
+    "rows": """main(x: f32[a, b], y: i64[m, n], z: bool[m, n]):
+        return softmax(x), reduce_prod(y, axes=[0]), reduce_min(z, axes=[1]), transpose(y, order=[1, 0])""",
+    "lookups": """main(x: bf16[7, n], i: i64[m], j: i32[m]):
+        return gather(x, i), pick(x, i, j), iota(length=n), sizes(values=[m, 2])""",
+    "cache": "main(cache: f32[2, b, 8], part: f32[2, a, 8]):\n return append(cache, part, axis=1, start=a)",
+}
+
+
+@pytest.fixture(params=ARCHS)
+def arch(request):
+    return ARCHS[request.param]
+
+
+def kernels_of(source, arch, precision=None):
+    """Each problem's writer, and what Triton made of its likeliest plan."""
+    executable = compile_module(Target(Options(precision=precision), Device(arch), candidates=1), source.main)
+    assert executable.host_steps == []
+    problems = [problem for run in executable.schedule if isinstance(run, KernelRun) for problem in run.problems]
+    written = executable.workspace.tuner.kernels(problems, SIZES)
+    found = [(problem.writer, jit.compiled(kernel.code, arch)) for problem, kernel in written.items()]
+    assert found and all(kernel.metadata.shared <= arch.shared_bytes for _, kernel in found)
+    return found
+
+
+def uses_matrix_units(kernels, arch):
+    assembly = "".join(kernel.asm["ptx" if arch.backend == "cuda" else "amdgcn"] for _, kernel in kernels)
+    return MATRIX_INSTRUCTIONS[arch.backend] in assembly
+
+
+@pytest.mark.parametrize("name", PRODUCTS)
+def test_halves_use_the_matrix_units(arch, name):
+    assert uses_matrix_units(kernels_of(program(PRODUCTS[name]), arch, "fp16"), arch)
+
+
+def test_bfloat16_uses_the_matrix_units(arch):
+    assert uses_matrix_units(kernels_of(program(PRODUCTS["split product"]), arch, "bf16"), arch)
+
+
+@pytest.mark.parametrize("precision", [None, "tf32"])
+@pytest.mark.parametrize("name", ["split product", "attention"])
+def test_float32_is_rounded_only_on_request(arch, name, precision):
+    kernels = kernels_of(program(PRODUCTS[name]), arch, precision)
+    language, mark = ("ptx", ".tf32") if arch.backend == "cuda" else ("amdgcn", "_xf32")
+    assert any(mark in kernel.asm[language] for _, kernel in kernels) == (precision == "tf32")
+
+
+def test_every_other_family(arch):
+    writers = {type(writer) for text in OTHERS.values() for writer, _ in kernels_of(program(text), arch)}
+    assert {writer.__name__ for writer in set(WRITERS.values()) - writers} == {"ImplicitProduct", "OnlineSoftmax"}
+
+
+@pytest.mark.parametrize("dtype", ["f32", "f64", "i64", "u8", "bool"])
+def test_every_pointwise_operator(arch, dtype):
+    """As one chain, which takes one compile."""
+    source = program(f"main(a: {dtype}[n], b: {dtype}[n]):\n pass")
+    main, used = source.main, 0
+    last, b = main.parameters.values()
+    for name, factory in FACTORIES.items():
+        for others in ([], [b], [b, b]) if factory in EMITTERS and not dataclasses.fields(factory) else ():
+            try:
+                result = main.add_instruction(fusile.make_op(name), last, *others) if name != "fill" else last
+            except fusile.FusileError:
+                continue
+            last, used = main.add_instruction(fusile.make_op("convert", dtype=b.dtype), result), used + 1
+    assert used > 8 and kernels_of(source, arch)
