@@ -1,9 +1,11 @@
 """Memory, streams and graph capture. This is all that Fusile asks of PyTorch."""
 
+import ctypes
 import statistics
 import timeit
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from types import SimpleNamespace
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -85,6 +87,15 @@ class Device:
         except RuntimeError as error:
             raise MemoryError(f"{self.name} cannot allocate {size} bytes") from error
 
+    def borrow(self, address: int, size: int) -> Memory:
+        """Bytes that someone else has allocated on this device, and keeps alive."""
+        if not size:
+            return self.allocate(0)
+        if not self._is_gpu:
+            return torch.frombuffer((ctypes.c_byte * size).from_address(address), dtype=torch.uint8)
+        interface = {"shape": (size,), "typestr": "|u1", "data": (address, False), "version": 2}
+        return torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface), device=self._place)
+
     def mailbox(self, words: int) -> tuple[Memory, Array]:
         """Host memory that kernels can write, and that is read without a copy."""
         memory = torch.zeros(words * INT64.itemsize, dtype=torch.uint8, pin_memory=self._is_gpu)
@@ -125,6 +136,21 @@ class Device:
                 for memory in blocks:
                     memory.record_stream(stream)  # once freed, it is not reused while this stream needs it
             yield stream
+
+    @contextmanager
+    def in_order_with(self, handle: int) -> Iterator[None]:
+        """Orders the work within as if it were on a foreign stream. It is not, so that stream may be destroyed."""
+        if not self._is_gpu:
+            yield
+            return
+        ours, theirs = torch.cuda.current_stream(self._place), torch.cuda.get_stream_from_external(handle, self._place)
+        ours.wait_stream(theirs)
+        yield
+        theirs.wait_stream(ours)
+
+    def synchronize_all(self) -> None:
+        if self._is_gpu:
+            torch.cuda.synchronize(self._place)
 
     def synchronize(self) -> None:
         if self._is_gpu:
