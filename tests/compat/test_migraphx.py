@@ -40,7 +40,7 @@ def test_parse_compile_and_run(target, tmp_path, capsys):
     p = migraphx.parse_onnx(str(tmp_path / "model.onnx"), map_input_dims={name: list(images.shape)})
     shapes = p.get_output_shapes()
     assert not p.is_compiled() and {"@param", "convolution", "@return"} <= {x.name() for x in p.get_main_module()}
-    p.compile(migraphx.get_target(target), offload_copy=False, fast_math=False)
+    p.compile(migraphx.get_target(target), offload_copy=target == "gpu", fast_math=False)  # only the GPU heeds it
     assert p.is_compiled() and (p.get_parameter_names(), p.get_output_shapes()) == ([name], shapes)
     results = p.run({name: migraphx.argument(images), "spare": images})
     assert_same(arrays(results), run_onnxruntime(model, {name: images}), 1e-4)
@@ -150,6 +150,14 @@ def test_an_argument_is_a_view_and_a_buffer():
     assert memoryview(wrapped).shape == (2, 3) and bytes(wrapped) == data.tobytes()
     assert type(np.array(wrapped)) is type(wrapped + 1) is np.ndarray
     assert migraphx.argument(np.array(wrapped).T).get_shape() == migraphx.shape(lens=[3, 2], strides=[1, 3])
+
+
+def test_an_address_in_the_host():
+    p = parsed(default_dim_value=2)
+    params = generated(p)
+    pointers = {name: migraphx.argument_from_pointer(x.get_shape(), x.data_ptr()) for name, x in params.items()}
+    params["x"][...] *= 2
+    assert p.run_async(pointers, 0, "ihipStream_t") == p.run(params) and pointers["x"].tolist() == params["x"].tolist()
 
 
 @pytest.mark.parametrize("kind", migraphx.shape.type_t)
@@ -290,6 +298,7 @@ def test_the_list_of_onnx_operators():
         (lambda: migraphx.generate_argument([2]), "not a migraphx.shape"),
         (lambda: migraphx.create_argument(migraphx.shape(lens=[2]), [1]), "has 2 elements, not 1"),
         (lambda: migraphx.argument("text"), "buffer of numbers"),
+        (lambda: migraphx.argument_from_pointer(migraphx.shape(lens=[2]), 0), "cannot be the address"),
         (lambda: migraphx.op("absent"), "no operator 'absent'"),
         (lambda: built("add", X, X[..., :3]), "Error in compute_shape of: add"),
         (lambda: built("reshape", X, dimz=[2]), "Error in compute_shape of: reshape"),

@@ -1,6 +1,7 @@
 """MIGraphX's Python module. Its classes keep their lower-case names."""
 
 from fusile.compat.migraphx._argument import argument, create_argument, fill_argument, generate_argument
+from fusile.compat.migraphx._gpu import allocate_gpu, argument_from_pointer, from_gpu, gpu_sync, to_gpu
 from fusile.compat.migraphx._module import instruction_ref, module
 from fusile.compat.migraphx._operators import op
 from fusile.compat.migraphx._parsing import get_onnx_operators, parse_onnx, parse_onnx_buffer
@@ -9,12 +10,16 @@ from fusile.compat.migraphx._quantizing import quantize_bf16, quantize_fp8, quan
 from fusile.compat.migraphx._shape import shape
 
 __all__ = [
+    "allocate_gpu",
     "argument",
+    "argument_from_pointer",
     "create_argument",
     "fill_argument",
+    "from_gpu",
     "generate_argument",
     "get_onnx_operators",
     "get_target",
+    "gpu_sync",
     "instruction_ref",
     "load",
     "module",
@@ -29,6 +34,7 @@ __all__ = [
     "save",
     "shape",
     "target",
+    "to_gpu",
 ]
 
 __version__ = "2.16.0"  # the release whose interface this follows

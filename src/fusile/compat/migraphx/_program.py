@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from fusile import api
+from fusile.compat.migraphx import _gpu
 from fusile.compat.migraphx._argument import argument
 from fusile.compat.migraphx._module import module
 from fusile.compat.migraphx._shape import shape
@@ -20,6 +21,8 @@ from fusile.ir.module import Module
 from fusile.ir.program import Program
 from fusile.runtime.engine import Engine
 from fusile.targets import Options, find_target
+
+_OUTPUT = "main:#output_{}"
 
 
 @dataclass(frozen=True)
@@ -66,7 +69,10 @@ class program:
         return list(self.get_parameter_shapes())
 
     def get_parameter_shapes(self) -> dict[str, shape]:
-        return {name: shape._of(native) for name, native in self._inputs}
+        """Without `offload_copy`, each output of a fixed size has a parameter too, for its buffer."""
+        outputs = enumerate(self.get_output_shapes() if self._stays_on_gpu else ())
+        buffers = {_OUTPUT.format(at): each for at, each in outputs if not each.dynamic()}
+        return {name: shape._of(native) for name, native in self._inputs} | buffers
 
     def get_output_shapes(self) -> list[shape]:
         return [shape._of(native) for _, native in (self._engine or self._native).outputs]
@@ -87,17 +93,33 @@ class program:
 
     def run(self, params: Mapping[str, Any]) -> list[Any]:
         """A program that has not been compiled runs in NumPy."""
-        feeds = self._feeds(params)
-        return [argument(result) for result in (self._engine.run if self._engine else self._native.evaluate)(feeds)]
+        run = self._engine.run if self._engine else self._native.evaluate
+        if not self._stays_on_gpu:
+            return [argument(result) for result in run(self._feeds(params))]
+        results = run(self._feeds(params, _gpu.as_tensor))
+        return [_gpu.delivered(result, params.get(_OUTPUT.format(at))) for at, result in enumerate(results)]
 
-    def _feeds(self, params: Mapping[str, Any]) -> dict[str, Any]:
+    def run_async(self, params: Mapping[str, Any], stream: int | None, stream_name: str) -> list[Any]:
+        """The work follows what is on the stream with this handle, and precedes what is put there later."""
+        if not self._engine or self._engine._compiler.recipe.target != "gpu":
+            return self.run(params)
+        with _gpu.device().in_order_with(stream or 0):
+            return self.run(params)
+
+    @property
+    def _stays_on_gpu(self) -> bool:
+        return self._engine is not None and not self._engine._compiler.recipe.offload_copy
+
+    def _feeds(self, params: Mapping[str, Any], convert: Callable[[Any], Any] = np.asarray) -> dict[str, Any]:
         """Names that are not parameters are ignored, and a scalar loses its axis."""
         if not isinstance(params, Mapping):
             raise FusileError(f"Parameters are a dict from names to arguments, not a {type(params).__name__}.")
-        given = {name: (np.asarray(params[name]), native) for name, native in self._inputs if name in params}
-        return {
-            name: x.reshape(()) if (x.shape, native.rank) == ((1,), 0) else x for name, (x, native) in given.items()
-        }
+        feeds = {}
+        for name, declared in self._inputs:
+            if name in params:
+                value = convert(params[name])
+                feeds[name] = value.reshape(declared.dims) if {value.shape, declared.dims} == {(), (1,)} else value
+        return feeds
 
     def sort(self) -> program:
         return self
