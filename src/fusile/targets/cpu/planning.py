@@ -11,12 +11,12 @@ from fusile.ir.builtins import Literal
 from fusile.ir.dims import Expr, product, typical
 from fusile.ir.dtypes import FLOAT32
 from fusile.ir.module import Instruction
-from fusile.ops.quantized_products import IntegerConvolution, IntegerMatMul
+from fusile.ops.quantized_products import DequantizingMatMul, IntegerConvolution, IntegerMatMul
 from fusile.ops.window import Convolution
 from fusile.targets.cpu import integer_winograd, winograd
 from fusile.targets.cpu.codegen.dots import WORD, Dot
 from fusile.targets.cpu.codegen.isa import Isa
-from fusile.targets.cpu.kernels.tile import tile_for
+from fusile.targets.cpu.kernels.tile import NARROW_STREAMS, tile_for
 
 # The cost model's unit is the time of one multiply-add in the register tile.
 _FETCH = 16  # of a weight from memory
@@ -82,13 +82,10 @@ class _Sizes:
 def plans_for(at: Instruction, isa: Isa, threads: int) -> list[Plan]:
     """For a matmul or a convolution that is not depthwise. The first is the best guess; tuning tries the others."""
     sizes = _Sizes.of(at)
-    words = (
-        replace(sizes, depth=ceil(sizes.depth / WORD))
-        if isinstance(at.op, IntegerMatMul | IntegerConvolution)
-        else sizes
-    )
-    cost = _BYTE_WORD if words is not sizes else 1
-    ranked = [(words.depth * sizes.columns * max(cost * sizes.rows, _FETCH), _blocks(at, words, isa, threads))]
+    words, pace = sizes, 1.0
+    if isinstance(at.op, IntegerMatMul | IntegerConvolution):
+        words, pace = replace(sizes, depth=ceil(sizes.depth / WORD)), _BYTE_WORD
+    ranked = [(words.depth * sizes.columns * max(pace * sizes.rows, _FETCH), _blocks(at, words, isa, threads))]
     ranked += [_winograd(at, sizes, size, isa, threads) for size in _winograd_sizes(at, isa)]
     best, *others = (plan for _, plan in sorted(ranked, key=lambda pair: pair[0]))
     step = tile_for(isa, at.dtype).rows
@@ -115,21 +112,22 @@ def _blocks(at: Instruction, sizes: _Sizes, isa: Isa, threads: int) -> Plan:
             width = ceil(width / 2)
         else:
             rows = ceil(rows / tile.rows / 2) * tile.rows
+    if isinstance(at.op, DequantizingMatMul):  # a single row would do the work of the missing ones anyway
+        return Plan(rows, ceil(width / NARROW_STREAMS) * NARROW_STREAMS, depth)
     fair = (fewer for fewer in range(width, width // 2, -1) if ceil(panels / fewer) % threads == 0)
     return Plan(rows, next(fair, width), depth)
 
 
 def _winograd_sizes(at: Instruction, isa: Isa) -> tuple[int, ...]:
-    match at:
-        case Instruction(
-            Convolution(strides=(1, 1), dilations=(1, 1), groups=1), [_, Instruction(Literal(weights)), *_]
-        ) if weights.shape[2:] == winograd.WINDOW and weights.size:
-            if at.dtype == FLOAT32 and np.isfinite(weights).all():
-                return winograd.SIZES
+    match at.op, at.inputs[1].op:
+        case Convolution(strides=(1, 1), dilations=(1, 1), groups=1), Literal(weights):
+            if weights.shape[2:] != winograd.WINDOW or not weights.size:
+                return ()
+            if not isinstance(at.op, IntegerConvolution):
+                return winograd.SIZES if at.dtype == FLOAT32 and np.isfinite(weights).all() else ()
             # A true dot product of bytes leaves little to gain, and a vector of bytes has no masked load.
             fits = Dot.of(isa) is Dot.PAIRS and weights.shape[1] % (isa.vector_bytes // 2) == 0
-            if isinstance(at.op, IntegerConvolution) and fits and integer_winograd.is_exact_for(weights):
-                return (integer_winograd.SIZE,)
+            return (integer_winograd.SIZE,) if fits and integer_winograd.is_exact_for(weights) else ()
     return ()
 
 

@@ -14,10 +14,8 @@ from fusile.targets.cpu.codegen.value import Value
 from fusile.targets.cpu.kernels.blocked import BlockedProduct, Task
 from fusile.targets.cpu.kernels.epilogue import Epilogue
 from fusile.targets.cpu.kernels.registry import kernel
-from fusile.targets.cpu.kernels.tile import UNROLL, tile_for
+from fusile.targets.cpu.kernels.tile import NARROW_STREAMS, UNROLL, tile_for
 from fusile.targets.cpu.quantized_ops import PackedDequantizingMatMul
-
-_STREAMS = 3  # panels at once for a single row: their sums and zero points fill the fewest registers
 
 
 @kernel(PackedDequantizingMatMul)
@@ -57,20 +55,20 @@ class _DequantizingProduct(BlockedProduct):
     def _multiply_row(self, task: Task) -> None:
         k, types = self.k, tuple(each.dtype for each in self.panels)
         routine = _row_routine(k.isa, static(self.depth), self.group, self.per_byte, types)
-        with k.loop(task.last, start=task.first, step=_STREAMS) as panel:
+        with k.loop(task.last, start=task.first, step=NARROW_STREAMS) as panel:
             sums, panels = self.sums.at(panel - task.first).pointer, (each.at(panel).pointer for each in self.panels)
             k.invoke(routine, task.a + self.offsets[(0,)], task.last - panel, sums, self.sums.shape.strides[0], *panels)
 
 
 @cache
 def _row_routine(isa: Isa, depth: int, group: int, per_byte: int, types: tuple[DType, ...]) -> Code:
-    """One row times up to _STREAMS whole panels, while the next are prefetched. A group's sum is scaled once."""
+    """One row times up to NARROW_STREAMS whole panels, while the next are prefetched. A group's sum is scaled once."""
     tile, k = tile_for(isa, FLOAT32), Function(isa)
     a, count = k.pointer_parameter(FLOAT32), k.integer_parameter()
     sums, sums_step = k.pointer_parameter(FLOAT32), k.integer_parameter()
     levels, *parameters = (k.pointer_parameter(dtype) for dtype in types)
     lanes, width, lines, groups = tile.lanes, tile.columns, depth // per_byte, -(-depth // group)
-    streams = [(count - 1).at_most(stream) for stream in range(_STREAMS)]  # spare ones repeat the last panel
+    streams = [(count - 1).at_most(stream) for stream in range(NARROW_STREAMS)]  # spare ones repeat the last panel
     cells = [(stream, column) for stream in streams for column in range(0, width, lanes)]
     nothing = k.constant(0, FLOAT32).splat(lanes)
     totals = [k.var(nothing) for _ in cells]
@@ -79,11 +77,13 @@ def _row_routine(isa: Isa, depth: int, group: int, per_byte: int, types: tuple[D
         scales, *zeros = ([pointer + place for place in places] for pointer in parameters)
         centres = [zero.load(lanes).convert(INT32) for zero in zeros[0]] if zeros else [None] * len(cells)
         for pointer in parameters:
-            for element in range(0, _STREAMS * width, CACHE_LINE // pointer.dtype.itemsize):
-                (pointer + (number + groups) * (_STREAMS * width) + element).prefetch()
+            for element in range(0, NARROW_STREAMS * width, CACHE_LINE // pointer.dtype.itemsize):
+                (pointer + (number + groups) * (NARROW_STREAMS * width) + element).prefetch()
         partial, first = [k.var(nothing) for _ in cells], number * (group // per_byte)
         with k.loop((first + group // per_byte).at_most(lines), start=first) as line:
-            for following in range(_STREAMS, 2 * _STREAMS):  # memory yields more to several streams than to one
+            for following in range(
+                NARROW_STREAMS, 2 * NARROW_STREAMS
+            ):  # memory yields more to several streams than to one
                 (levels + line * width + following * lines * width).prefetch()
             factors = [a[line * per_byte + step] for step in range(per_byte)]
             for (stream, column), centre, total in zip(cells, centres, partial, strict=True):

@@ -22,6 +22,7 @@ PREFETCHES = 2  # for each UNROLL steps
 _SHALLOW = 384
 _ROWS = 6  # each takes a general register for its address
 STREAMS = _ROWS  # panels at once for a single row, which takes as many registers
+NARROW_STREAMS = 3  # of quantized weights, whose zero points and scales need registers too
 _MOST_SUMS = 12  # that fit the fewest registers; two FMA units with a latency of four need eight
 
 
