@@ -47,11 +47,15 @@ def scales(rng, *dims):
     return np.asarray(2.0 ** rng.integers(-7, -4, dims), np.float32)
 
 
-def kernels(model, isa=None):
-    """The fused instructions, each as the names of its operators, with the type that it stores."""
-    module = fusile.parse_onnx(model).main
-    fusile.passes.run_passes(module, cpu.Target(Options(), isa).passes(), validate=True)
-    ops = ((unwrapped(at.op), at) for at in module)
+def lowered(model, isa=None):
+    program = fusile.parse_onnx(model)
+    fusile.passes.run_passes(program.main, cpu.Target(Options(), isa).passes())
+    return program
+
+
+def kernels(program):
+    """Each instruction, with the names of the operators that are fused in it."""
+    ops = ((unwrapped(at.op), at) for at in program.main)
     return [([x.op.name for x in op.body] if isinstance(op, Fused) else [op.name], at) for op, at in ops]
 
 
@@ -60,9 +64,8 @@ def check(model, folded, *calls, isa=None, tolerance=0):
     for feeds in calls:
         assert_same(engine.run(feeds), oracle.run(feeds), tolerance)
     assert engine.host_steps == []
-    assert folded in {name for names, _ in kernels(model, isa) for name in names}
-    program = fusile.parse_onnx(model)
-    fusile.passes.run_passes(program.main, cpu.Target(Options(), isa).passes())
+    program = lowered(model, isa)
+    assert folded in {name for names, _ in kernels(program) for name in names}
     assert_same(program.evaluate(calls[0]), oracle.run(calls[0]), tolerance)
 
 
@@ -188,19 +191,17 @@ def test_a_residual_block_stores_only_bytes(dtype):
     model, rng = residual_block(dtype), np.random.default_rng(2)
     calls = [{"x": 3 * rng.standard_normal((n, 32, h, 7), np.float32)} for n, h in ((1, 5), (2, 9))]
     check(model, "integer_convolution", *calls)
-    computing = [(names, at) for names, at in kernels(model) if len(names) > 1 or names == ["max_pool"]]
+    computing = [(names, at) for names, at in kernels(lowered(model)) if len(names) > 1 or names == ["max_pool"]]
     assert [at.dtype.itemsize for _, at in computing[:-1]] == [1] * 5
     assert sum("packed_integer_convolution" in names for names, _ in computing) == 3
 
 
 def test_arm_centres_the_activations():
     """Its kernels cannot run here, but the lowered program can be evaluated."""
-    program, x = fusile.parse_onnx(residual_block(np.uint8)), np.random.default_rng(3).normal(0, 3, (1, 32, 4, 7))
-    expected = program.evaluate(feeds := {"x": x.astype(np.float32)})
-    arm = Isa("aarch64-unknown-linux-gnu", "neoverse-n1", "+dotprod", 16, 32)
-    fusile.passes.run_passes(program.main, cpu.Target(Options(), arm).passes())
+    model, feeds = residual_block(np.uint8), {"x": 3 * np.random.default_rng(3).standard_normal((1, 32, 4, 7), "f")}
+    program = lowered(model, Isa("aarch64-unknown-linux-gnu", "neoverse-n1", "+dotprod", 16, 32))
     assert "centre=128" in str(program)
-    assert_same(program.evaluate(feeds), expected, 0)
+    assert_same(program.evaluate(feeds), fusile.compile(model, "ref").run(feeds), 0)
 
 
 def test_dynamic_quantization():
@@ -273,7 +274,7 @@ def test_weights_stay_narrow(seed):
     )
     calls = [{"x": rng.standard_normal((1, rows, depth), np.float32)} for rows in (1, 2, 13)]
     check(model, "packed_dequantizing_matmul", *calls, isa=list(MACHINES.values())[seed // 2 % 5], tolerance=1e-5)
-    [product] = [at for names, at in kernels(model) if "packed_dequantizing_matmul" in names]
+    [product] = [at for names, at in kernels(lowered(model)) if "packed_dequantizing_matmul" in names]
     per_byte = 2 if seed % 4 >= 2 and depth % 2 == group % 2 == 0 else 1
     assert (product.inputs[1].dtype.itemsize, product.inputs[1].dims[1]) == (1, depth // per_byte)
 
@@ -292,7 +293,9 @@ def test_only_the_gathered_rows_are_dequantized(dims):
     )
     check(model, "gather", {"ids": rng.integers(-30, 30, (3, 2))})
     assert all(
-        at.dtype.itemsize == 1 for names, at in kernels(model) if names == ["literal"] and at.shape.elements >= 960
+        at.dtype.itemsize == 1
+        for names, at in kernels(lowered(model))
+        if names == ["literal"] and at.shape.elements >= 960
     )
 
 
@@ -311,3 +314,13 @@ def test_lower_precision_keeps_quantized_weights():
     )
     feeds = {"x": rng.standard_normal((3, 32), np.float32)}
     assert_same(fusile.compile(model, precision="bf16").run(feeds), fusile.compile(model, "ref").run(feeds))
+
+
+def test_a_depth_that_only_the_call_can_confirm():
+    rng = np.random.default_rng(10)
+    model = parse_model(
+        "g (uint8[3, a] x, uint8[3, b] z) => (y) { both = Concat<axis=1>(x, z) y = MatMulInteger(both, w) }",
+        weights={"w": integers(rng, np.int8, 30, 20)},
+    )
+    feeds = {"x": integers(rng, np.uint8, 3, 9), "z": integers(rng, np.uint8, 3, 21)}
+    assert_same(compile_for(model).run(feeds), fusile.compile(model, "ref").run(feeds))

@@ -104,7 +104,9 @@ def _sums_fit(weights: Array, axes: tuple[int, ...]) -> bool:
 @rule(MatMul)
 def fold_matmul(at: Instruction) -> Instruction | None:
     a, b = at.inputs[:2]
-    if at.op != MatMul() or at.dtype not in (FLOAT32, INT32) or b.shape.rank != 2 or not (w := Weights.behind(b)):
+    if at.op != MatMul() or at.dtype not in (FLOAT32, INT32) or b.shape.rank != 2:
+        return None
+    if not isinstance(a.dims[-1], int) or not (w := Weights.behind(b)):
         return None
     x = Activations.behind(a, by_rows=True)
     if x and run_length(w.scales) == len(w.scales) and _sums_fit(centred := w.centred, (0,)):
@@ -118,7 +120,7 @@ def fold_matmul(at: Instruction) -> Instruction | None:
 
 @rule(Convolution)
 def fold_convolution(at: Instruction) -> Instruction | None:
-    if type(at.op) is not Convolution or at.dtype not in (FLOAT32, INT32):
+    if type(at.op) is not Convolution or at.dtype not in (FLOAT32, INT32) or not isinstance(at.inputs[0].dims[1], int):
         return None
     if not (x := Activations.behind(at.inputs[0], by_rows=False)) or not (w := Weights.behind(at.inputs[1])):
         return None
