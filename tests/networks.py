@@ -131,4 +131,37 @@ def bert():
     return Network(parse_model(text, 17, weights), feeds)
 
 
+def decoder():
+    """One layer, with grouped heads, rotary positions and a cache."""
+    text = """g (int64[batch, n] ids, int64[batch, n] places, float[batch, 2, past, 8] keys, float[batch, 2, past, 8] values)
+    => (float[batch, n, 32] y, float[batch, 2, all, 8] new_keys, float[batch, 2, all, 8] new_values) {
+        x = Gather(table, ids)
+        normal = RMSNormalization(x, gain)
+        q0 = MatMul(normal, wq)
+        k0 = MatMul(normal, wk)
+        v = MatMul(normal, wv)
+        q = RotaryEmbedding<num_heads = 4>(q0, cosines, sines, places)
+        k = RotaryEmbedding<num_heads = 2>(k0, cosines, sines, places)
+        mixed, new_keys, new_values = Attention<q_num_heads = 4, kv_num_heads = 2, is_causal = 1>(q, k, v, , keys, values)
+        out = MatMul(mixed, wo)
+        sum = Add(x, out)
+        gate = MatMul(sum, w1)
+        up = MatMul(sum, w2)
+        open = Sigmoid(gate)
+        silu = Mul(gate, open)
+        gated = Mul(silu, up)
+        down = MatMul(gated, w3)
+        y = Add(sum, down)
+    }"""
+    layers = {"wq": (32, 32), "wk": (32, 16), "wv": (32, 16), "wo": (32, 32), "w1": (32, 48), "w2": (32, 48)}
+    weights = _weights(table=(50, 32), gain=(32,), cosines=(64, 4), sines=(64, 4), w3=(48, 32), **layers)
+
+    def feeds(batch, length):
+        rng, past = np.random.default_rng(length), length // 2
+        cache = {name: rng.standard_normal((batch, 2, past, 8), np.float32) for name in ("keys", "values")}
+        return {"ids": rng.integers(0, 50, (batch, length)), "places": rng.integers(0, 64, (batch, length)), **cache}
+
+    return Network(parse_model(text, 23, weights), feeds)
+
+
 NETWORKS = {"resnet": resnet, "mobilenet": mobilenet, "bert": bert}

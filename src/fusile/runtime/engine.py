@@ -131,7 +131,7 @@ class Engine:
                 self._add_streamer(key)
         streamer = self._streamers[key]
         assert isinstance(streamer._source, StreamSource)
-        return Stream(streamer._source, streamer.run)
+        return Stream(streamer._source, streamer.run, self._intake)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the program, the options and all that has been compiled so far to one file, for `fusile.load`."""

@@ -8,13 +8,14 @@ import numpy as np
 from fusile.errors import FusileError
 from fusile.ir.dims import Dim
 from fusile.ir.dtypes import INT64, Array
-from fusile.ir.inputs import TensorInfo, checked_inputs
+from fusile.ir.inputs import DeviceArray, TensorInfo, checked_inputs
 from fusile.ir.module import Instruction, Module
 from fusile.ir.program import Program
 from fusile.ir.shape import Shape
 from fusile.ops.cache import Append, CacheFull, Filled
 from fusile.ops.indexing import Concat
 from fusile.ops.sizes import Sizes
+from fusile.runtime.executable import Intake
 from fusile.runtime.sources import Source
 
 _CAPACITY = Dim("#capacity")
@@ -93,8 +94,10 @@ class StreamSource:
 class Stream:
     """A sequence of calls. Make one with `engine.stream`. It serves one thread at a time."""
 
-    def __init__(self, source: StreamSource, run: Callable[[Mapping[str, Any]], list[Any]]) -> None:
-        self._source, self._run = source, run
+    def __init__(
+        self, source: StreamSource, run: Callable[[Mapping[str, Any]], list[Any]], intake: Intake | None
+    ) -> None:
+        self._source, self._run, self._intake = source, run, intake
         self.reset()
 
     def reset(self) -> None:
@@ -107,7 +110,8 @@ class Stream:
     def state(self) -> dict[str, Any]:
         """Copies of the inputs that the next call will be given."""
         return {
-            name: np.array(value) if isinstance(value, np.ndarray) else value for name, value in self._carried.items()
+            name: np.array(value) if isinstance(value, np.ndarray | DeviceArray) else value
+            for name, value in self._carried.items()
         }
 
     def run(self, inputs: Mapping[str, Any]) -> list[Any]:
@@ -116,6 +120,8 @@ class Stream:
         A call that fails leaves the state as it was.
         """
         source = self._source
+        if self._intake:
+            inputs = {name: self._intake(value) for name, value in inputs.items()}
         feeds, caches, capacity = {**self._carried, **inputs}, dict(self._caches), self._capacity
         if stale := [name for name in source.axes if name in inputs or name not in caches]:
             feeds = dict(
@@ -124,7 +130,7 @@ class Stream:
             capacity = max(capacity, *(2 * feeds[name].shape[source.axes[name]] for name in stale))
             stale = stale if capacity == self._capacity else list(source.axes)
         while True:
-            caches |= {name: _with_room(feeds[name], source.axes[name], capacity) for name in stale}
+            caches |= {name: _with_room(np.asarray(feeds[name]), source.axes[name], capacity) for name in stale}
             try:
                 *results, lengths = self._run(feeds | {f"#cache of {name}": cache for name, cache in caches.items()})
                 break

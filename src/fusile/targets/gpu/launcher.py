@@ -83,7 +83,7 @@ class _Call:
     def _copy_out(self, at: Instruction) -> Any:
         """A stream's cache stays on the device, as do results without `offload_copy`."""
         [source] = at.inputs
-        stays = isinstance(source.op, Append) or not self.executable.offload_copy
+        stays = _is_cache(at) or not self.executable.offload_copy
         if stays and all(isinstance(reader.op, Return) for reader in at.readers):
             return self._in_arena(source).copy()
         return np.asarray(self._in_arena(source))
@@ -165,10 +165,14 @@ class _Call:
             own = isinstance(at.op, CopyFromDevice) and at not in taken
             value = self.values[at] if own else fresh_copy(self._on_host(at))
             taken.add(at)
-            if not self.executable.offload_copy and at.dtype in TYPES:
+            if not self.executable.offload_copy and at.dtype in TYPES and not _is_cache(at):
                 value = (value if isinstance(value, DeviceTensor) else self.device.upload(value)).tensor
             results.append(value)
         return results
+
+
+def _is_cache(result: Instruction) -> bool:
+    return isinstance(result.op, CopyFromDevice) and isinstance(result.inputs[0].op, Append)
 
 
 def _fetched(value: Any) -> Any:
