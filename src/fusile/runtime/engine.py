@@ -13,11 +13,11 @@ import numpy as np
 
 from fusile.errors import FusileError
 from fusile.ir.dtypes import STRING
-from fusile.ir.evaluate import check_guards
-from fusile.ir.guards import Guard, NeedsExample, WrongGuess
-from fusile.ir.inputs import DeviceArray, TensorInfo, bind_sizes, checked_inputs
+from fusile.ir.guards import NeedsExample, WrongGuess
+from fusile.ir.inputs import DeviceArray, TensorInfo
 from fusile.ir.program import Program
 from fusile.ops.random import STREAMS, Streams
+from fusile.runtime.checking import Signature
 from fusile.runtime.executable import Compiler, Executable, Launch, Tracer
 from fusile.runtime.saved import save_engine, write_engine
 from fusile.runtime.signature import is_ranked, optimal_sizes, seen_in
@@ -27,21 +27,6 @@ from fusile.runtime.variants import Compiled, Occasion, Pairs, Variant
 
 MAX_VARIANTS = 16  # past this, the one unused for longest is dropped
 _REMEMBERED_SIZES = 64
-
-
-def call_sizes(
-    inputs: Sequence[TensorInfo], guards: Sequence[Guard], checked: Sequence[TensorInfo], values: Sequence[Any]
-) -> dict[str, int]:
-    """The symbols' values in a call that fits `checked`. Raises WrongGuess if `inputs` or the guards rule it out."""
-    narrower = {own: value for own, wide, value in zip(inputs, checked, values, strict=True) if own != wide}
-    try:
-        checked_inputs(list(narrower), {name: value for (name, _), value in narrower.items()})
-    except FusileError as error:
-        raise WrongGuess(str(error)) from None
-    sizes: dict[str, int] = {}
-    bind_sizes(inputs, values, sizes)
-    check_guards(guards, sizes)
-    return sizes
 
 
 class Engine:
@@ -58,7 +43,7 @@ class Engine:
         """Starts from what is `compiled` already, if anything, and has `remember` called when that grows."""
         self.inputs = inputs
         self.outputs = source.outputs
-        self._names = [name for name, _ in inputs]
+        self._names, self._signature = [name for name, _ in inputs], Signature(inputs)
         self._source, self._compiler, self._intake, self._remember = source, compiler, compiler.intake, remember
         self._compiles = 0
         self._optimal: list[Variant] = []  # for the sizes that the inputs call optimal
@@ -115,7 +100,7 @@ class Engine:
                     return launch(values)
                 except WrongGuess:
                     pass
-            return self._run_first_fit(checked_inputs(self.inputs, inputs))[1]
+            return self._run_first_fit(self._signature.checked(inputs))[1]
         except MemoryError as error:
             raise FusileError(f"There is not enough memory for this call: {error}") from None
         finally:
@@ -160,7 +145,7 @@ class Engine:
 
     def _trace(self, inputs: Mapping[str, Any], tracer: Tracer) -> Executable:
         """For the tools: runs these inputs, and then again under `tracer`. Returns what ran them."""
-        variant, _ = self._run_first_fit(values := checked_inputs(self.inputs, inputs))
+        variant, _ = self._run_first_fit(values := self._signature.checked(inputs))
         self._launch(variant, values)(values, tracer)
         return variant.executable
 
@@ -188,7 +173,7 @@ class Engine:
         return None
 
     def _launch(self, variant: Variant, values: Sequence[Any]) -> Launch:
-        return variant.executable.bind(call_sizes(variant.inputs, variant.guards, self.inputs, values))
+        return variant.executable.bind(variant.signature.sizes(values, variant.guards, self.inputs))
 
     def _run_variant(self, variant: Variant, values: Sequence[Any]) -> list[Any]:
         launch = self._launch(variant, values)
@@ -211,7 +196,7 @@ class Engine:
         while True:
             try:
                 program = self._build(inputs, pinned, values)
-                call_sizes(program.inputs, list(program.main.guards), self.inputs, values)
+                Signature(program.inputs).sizes(values, program.main.guards, self.inputs)
                 self._count(variant := self._compile(program, "call"))
                 return variant, self._run_variant(variant, values)
             except WrongGuess as wrong:
@@ -236,8 +221,8 @@ class Engine:
             raise FusileError(f"{error} In this call, {', '.join(shapes[:4])}{', ...' * (len(shapes) > 4)}.") from None
 
     def _compile(self, program: Program, occasion: Occasion) -> Variant:
-        signature = program.inputs, program.outputs, list(program.main.guards)
-        return Variant(occasion, *signature, self._compiler.compile(program.main))
+        interface = Signature(program.inputs), program.outputs, list(program.main.guards)
+        return Variant(occasion, *interface, self._compiler.compile(program.main))
 
     def _count(self, variant: Variant) -> None:
         self.outputs = self.outputs if self._compiles else variant.outputs

@@ -32,6 +32,7 @@ from fusile.ir.program import Program
 from fusile.ir.shape import Shape
 from fusile.ops.custom import Custom
 from fusile.runtime.archive import MAGIC, Archive, Writer, replacing
+from fusile.runtime.checking import Signature
 from fusile.runtime.executable import Compiler, NativeForm, Recipe
 from fusile.runtime.records import read_section, write_section
 from fusile.runtime.sources import OnnxSource, ProgramSource, Source
@@ -190,7 +191,7 @@ def read_native(archive: Archive, compiler: Compiler, inputs: Sequence[TensorInf
 
 def _frozen(compiled: Compiled, native: NativeForm) -> Any:
     variants = [
-        (each.occasion, each.inputs, each.outputs, each.guards, native.freeze(each.executable))
+        (each.occasion, each.signature.inputs, each.outputs, each.guards, native.freeze(each.executable))
         for each in (*compiled.variants, *compiled.spare)
     ]
     return variants, {pairs: (axes, _frozen(inner, native)) for pairs, (axes, inner) in compiled.streams.items()}
@@ -200,7 +201,7 @@ def _thawed(frozen: Any, native: NativeForm) -> Compiled:
     variants, streams = frozen
     return Compiled(
         [
-            Variant(occasion, inputs, outputs, guards, native.thaw(executable))
+            Variant(occasion, Signature(inputs), outputs, guards, native.thaw(executable))
             for occasion, inputs, outputs, guards, executable in variants
         ],
         {pairs: (axes, _thawed(inner, native)) for pairs, (axes, inner) in streams.items()},

@@ -59,6 +59,7 @@ class StreamSource:
         self.axes = axes
         """For each input whose cache grows in place."""
         self.inputs = inputs + [self._cache(name, declared[name]) for name in self.axes]
+        self.cache_names = {name: label for name, (label, _) in zip(axes, self.inputs[len(inputs) :], strict=True)}
         self.outputs = [*source.outputs, TensorInfo("#lengths", Shape(INT64, [len(self.axes)]))]
 
     def _cache(self, name: str, shape: Shape) -> TensorInfo:
@@ -132,7 +133,9 @@ class Stream:
         while True:
             caches |= {name: _with_room(np.asarray(feeds[name]), source.axes[name], capacity) for name in stale}
             try:
-                *results, lengths = self._run(feeds | {f"#cache of {name}": cache for name, cache in caches.items()})
+                *results, lengths = self._run(
+                    feeds | {source.cache_names[name]: cache for name, cache in caches.items()}
+                )
                 break
             except CacheFull as full:
                 capacity, stale = 2 * full.needed, list(source.axes)

@@ -8,6 +8,7 @@ from typing import Literal
 
 from fusile.ir.guards import Guard
 from fusile.ir.inputs import TensorInfo
+from fusile.runtime.checking import Signature
 from fusile.runtime.executable import Executable
 
 Occasion = Literal["declared", "optimal", "call"]
@@ -16,10 +17,10 @@ Pairs = tuple[tuple[str, str], ...]
 
 @dataclass(frozen=True, eq=False)
 class Variant:
-    """Valid for the calls that fit its inputs and pass its guards."""
+    """Valid for the calls that fit its signature and pass its guards."""
 
     occasion: Occasion  # the sizes that it was compiled for
-    inputs: Sequence[TensorInfo]
+    signature: Signature
     outputs: list[TensorInfo]
     guards: Sequence[Guard]
     executable: Executable
