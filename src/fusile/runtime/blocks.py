@@ -1,6 +1,9 @@
 """Memory for weights and arenas."""
 
+import ctypes
 import mmap
+import sys
+from contextlib import suppress
 
 import numpy as np
 
@@ -17,7 +20,17 @@ def aligned_bytes(count: int, alignment: int = 128) -> Array:
 
 
 def returnable_bytes(count: int) -> Array:
-    """The C library's heap would keep what is freed, and so a model's weights beside their packed copies."""
+    """Goes back to the system as soon as it is dropped, as a weight is once it has been packed."""
     if count < _MAPPED_FROM:
         return aligned_bytes(count)
-    return np.frombuffer(mmap.mmap(-1, count, access=mmap.ACCESS_COPY), UINT8)
+    memory = mmap.mmap(-1, count, access=mmap.ACCESS_COPY)
+    if sys.platform == "linux":
+        with suppress(OSError):  # a kernel may have no huge pages
+            memory.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(memory, UINT8)
+
+
+def return_freed_memory() -> None:
+    """glibc keeps the holes in its heap until it is asked."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(ctypes.c_size_t(0))

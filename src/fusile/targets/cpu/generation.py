@@ -1,6 +1,7 @@
 """Writing and compiling the kernels of a lowered module, and giving its weights their places."""
 
 from collections.abc import Callable
+from itertools import pairwise
 
 import numpy as np
 
@@ -11,7 +12,7 @@ from fusile.ir.module import Instruction, Module
 from fusile.ir.op import ControlOp
 from fusile.ops.memory import Lowered, unwrapped
 from fusile.passes.aliases import Aliases
-from fusile.runtime.blocks import aligned_bytes
+from fusile.runtime.blocks import aligned_bytes, return_freed_memory
 from fusile.runtime.bodies import Body
 from fusile.runtime.host_steps import needs_kernel
 from fusile.targets.cpu.codegen.isa import Isa
@@ -22,7 +23,8 @@ from fusile.targets.cpu.executable import CpuExecutable
 from fusile.targets.cpu.pool import Pool
 from fusile.targets.cpu.steps import Step
 
-_HUGE_LITERAL = 1 << 30  # bytes
+_LARGE_LITERAL, _HUGE_LITERAL = 1 << 25, 1 << 30  # bytes
+_RETURNED_EVERY = 1 << 23
 
 
 def generate(
@@ -60,15 +62,22 @@ def _is_native(at: Instruction) -> bool:
 
 
 def _stays(data: Array) -> bool:
-    """A huge table is read where it lies. If that is a mapped file, only the rows in use take memory."""
-    return data.nbytes >= _HUGE_LITERAL and data.flags.c_contiguous and not data.ctypes.data % CACHE_LINE
+    """A large table is read where it lies, since a copy would double it for a while.
+
+    Only a huge one stays in a mapped file, which someone might overwrite. Then just the rows in use take memory.
+    """
+    in_memory = isinstance(data.base, np.ndarray) and data.base.flags.writeable
+    large = data.nbytes >= (_LARGE_LITERAL if in_memory else _HUGE_LITERAL)
+    return large and data.flags.c_contiguous and not data.ctypes.data % CACHE_LINE
 
 
 def _gather_literals(literals: list[Instruction]) -> None:
     """Into one block, in the order of use: it can have huge pages, and prefetching runs on into the next layer."""
     starts = np.cumsum([0, *(-(-static(at.shape.bytes) // CACHE_LINE) * CACHE_LINE for at in literals)])
     block = aligned_bytes(int(starts[-1]))
-    for at, start in zip(literals, starts, strict=False):
+    for at, (start, end) in zip(literals, pairwise(starts), strict=True):
+        if start // _RETURNED_EVERY != end // _RETURNED_EVERY:
+            return_freed_memory()
         home = at.shape.view(block, start)
         home[...] = at.op.evaluate()
         at.op = Literal(home)

@@ -47,11 +47,13 @@ def pack_weights(module: Module, isa: Isa, threads: int = 1, choose: Planner = l
     packed: dict[Instruction, Instruction] = {}
 
     def panels(matrix: Instruction) -> Instruction:
-        if matrix not in packed or not packed[matrix].module:
-            packed[matrix] = Pack(tile_for(isa, matrix.dtype).columns)(matrix)
+        if not ((result := packed.pop(matrix, None)) and result.module):
+            result = Pack(tile_for(isa, matrix.dtype).columns)(matrix)
             if (data := _known(matrix)) is not None:
-                packed[matrix] = Literal(packed[matrix].op.evaluate(_narrowest(data)))()
-        return packed[matrix]
+                result = Literal(result.op.evaluate(_narrowest(data)))()
+        if len(matrix.readers) > 1:  # after its last reader, the original may be freed
+            packed[matrix] = result
+        return result
 
     @rule(MatMul, Convolution)
     def pack(at: Instruction) -> Instruction | None:
