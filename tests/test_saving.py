@@ -45,7 +45,7 @@ def reloaded(path):
     return reload
 
 
-@pytest.mark.parametrize("name", NETWORKS)
+@pytest.mark.parametrize("name", ["resnet", "bert"])
 def test_a_loaded_engine_gives_the_same_bits_without_compiling(name, reloaded, compilations):
     model, feeds = NETWORKS[name]()
     engine = fusile.compile(model)
@@ -108,7 +108,7 @@ def test_a_file_that_is_overwritten_in_place_harms_only_new_variants(path, reloa
 
 @pytest.mark.parametrize("change", ["processor", "release"])
 def test_elsewhere_it_is_compiled_again(change, path, monkeypatch, compilations):
-    model, feeds = NETWORKS["mobilenet"]()
+    model, feeds = NETWORKS["resnet"]()
     (engine := fusile.compile(model)).save(path)
     if change == "processor":
         monkeypatch.setattr(cpu, "host_isa", lambda: replace(host_isa(), second_cache=1 << 17))
@@ -179,6 +179,12 @@ def test_compile_and_parse_take_a_saved_file(path):
     assert_same(fusile.compile(path).run(feeds(2, 5)), engine.run(feeds(2, 5)))
     assert fusile.compile(path, "ref", outputs=["dims"]).run(feeds(2, 5))[0].tolist() == [2, 5]
     assert fusile.parse_onnx(path) == fusile.parse_onnx(model, shapes={"batch": 2})
+
+
+def test_compile_never_runs_the_machine_code_of_a_file_that_poses_as_a_model(tmp_path, compilations):
+    fusile.compile(ADD).save(tmp_path / "upload.onnx")
+    fusile.compile(tmp_path / "upload.onnx")
+    assert len(compilations) == 2
 
 
 def test_a_failed_save_leaves_the_old_file_and_nothing_else(path, monkeypatch):

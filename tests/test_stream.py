@@ -64,6 +64,15 @@ def test_bad_pairs_are_refused(pairs):
         fusile.compile(DECODER, "ref").stream(pairs)
 
 
+def test_of_inputs_that_are_declared_alike_each_is_held_to_the_signature(target):
+    engine = fusile.compile(program("main(x: f32[n], y: f32[n], z: f32[n]):\n return add(x, add(y, z))"), target)
+    fine = dict.fromkeys("xyz", np.ones(3, np.float32))
+    for wrong, message in [(np.ones(3), "'z' has type"), (np.ones(2, np.float32), "'z' has size 2")]:
+        with pytest.raises(FusileError, match=message):
+            engine.run({**fine, "z": wrong})
+    assert engine.run({**fine, "z": [1, 2, 3]})[0].tolist() == [3, 4, 5]
+
+
 def test_optimal_sizes_get_code_of_their_own(target):
     source = program("main(x: f32[n]):\n return exp(x)")
     engine = fusile.compile(source, target, shapes={"n": Dim(max=64, optimals=[8, 32])})

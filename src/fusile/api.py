@@ -49,7 +49,8 @@ def compile(
     """Compiles a model.
 
     Args:
-        model: The path or the bytes of an ONNX file, an `onnx.ModelProto`, a `Program`, or the path of a saved file.
+        model: The path or the bytes of an ONNX file, an `onnx.ModelProto`, or a `Program`. Of a saved file, only the
+            program is used.
         target: "cpu", "gpu", or "ref" for NumPy.
         threads: How many threads a call may use. By default, one for each core that the process may run on.
         shapes: Fixes or bounds sizes, by a dimension's name (`{"batch": 1, "sequence": Dim(max=512)}`) or by an
@@ -73,13 +74,13 @@ def load(path: str | os.PathLike[str], *, threads: int | None = None) -> Engine:
     """
     if not isinstance(path, str | os.PathLike):
         raise FusileError(f"`load` takes the path of a saved file, not a {type(path).__name__}.")
-    saved = open_saved(path)
+    saved = open_saved(path, trusted=True)
     return _restored(saved, saved, threads)
 
 
 def _unpickled(data: bytes) -> Engine:
     """The program is taken out, so that the engine need not keep all of `data`."""
-    saved = SavedSource(Archive(io.BytesIO(data), "The pickled engine"))
+    saved = SavedSource(Archive(io.BytesIO(data), "The pickled engine"), trusted=True)
     return _restored(saved, saved.opened(), None)
 
 

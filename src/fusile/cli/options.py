@@ -17,7 +17,7 @@ from fusile.errors import FusileError
 from fusile.ir.dims import Dim
 from fusile.ir.dtypes import Array
 from fusile.runtime.engine import Engine
-from fusile.runtime.saved import SavedSource
+from fusile.runtime.saved import SavedSource, open_saved
 from fusile.runtime.signature import ShapeOptions, with_shapes
 from fusile.runtime.sources import Source
 from fusile.targets import PRECISIONS, TARGETS, Options, find_target
@@ -43,7 +43,7 @@ class Job:
     def _opened(self) -> tuple[Path, Source]:
         def read(path: Path) -> Source:
             with progress("reading the model"):  # a download shows its own progress
-                return open_cached(path)
+                return open_saved(path, trusted=True) if path.suffix == ".fusile" else open_cached(path)
 
         return read_local(self.model, read)
 

@@ -2,7 +2,7 @@
 
 A section is a JSON list of records, and its value is that of the last. A record is null, a boolean, an integer, a
 string, or a list of a kind and the numbers of earlier records. Equal values share a record, so a deep model's layers
-cost little more than one. Reading calls only what `_BUILDERS` lists.
+cost little more than one. Reading calls only the builders below.
 
 Saved files hold these kinds, so each must stay readable for good. Only the "lowered" ones may change.
 """
@@ -53,12 +53,13 @@ def write_section(writer: Writer, name: str, value: Any, *, lowered: bool = Fals
     writer.sections[name] = writer.add(json.dumps(list(encoder.records), separators=(",", ":")).encode())
 
 
-def read_section(archive: Archive, name: str, *, together: bool = False) -> Any:
-    """With `together`, all arrays lie in one block. Otherwise each can be freed by itself."""
+def read_section(archive: Archive, name: str, *, lowered: bool = False) -> Any:
+    """With `lowered`, shapes are believed and all arrays lie in one block. Otherwise each can be freed by itself."""
     with archive.parsing():
         records = json.loads(archive.read(archive.sections[name]).tobytes())
         builders: dict[str, Callable[..., Any]] = {**_BUILDERS, "blob": archive.read}
-        if together:
+        if lowered:
+            builders |= {"lowered op": _lowered_op, "lowered module": _module}
             blobs = [records[record[1]] for record in records if type(record) is list and record[0] == "blob"]
             builders["blob"] = dict(zip(blobs, archive.read_together(blobs), strict=True)).__getitem__
         values: list[Any] = []
@@ -194,9 +195,7 @@ _BUILDERS: dict[str, Callable[..., Any]] = {
     "dict": lambda keys, values: dict(zip(keys, values, strict=True)),
     "size": lambda *terms: polynomial(terms),
     "op": _op,
-    "lowered op": _lowered_op,
     "module": _module,
-    "lowered module": _module,
     "dtype": as_dtype,
     "scalar": lambda array: array[()],
     "float": float.fromhex,

@@ -48,21 +48,24 @@ def is_saved(path: str | os.PathLike[str]) -> bool:
     return False
 
 
-def open_saved(path: str | os.PathLike[str], outputs: Sequence[str] | None = None) -> SavedSource:
+def open_saved(
+    path: str | os.PathLike[str], outputs: Sequence[str] | None = None, trusted: bool = False
+) -> SavedSource:
     """Checks all of the file now, though most of it may never be needed."""
     try:
         archive = Archive(Path(path).open("rb"), repr(str(path)))  # noqa: SIM115
     except OSError as error:
         raise FusileError(f"Cannot read {str(path)!r}: {error.strerror}.") from None
     archive.verify()
-    return SavedSource(archive, outputs)
+    return SavedSource(archive, outputs, trusted)
 
 
 class SavedSource:
     """A program that is read from its archive for each build, so that its weights take no memory in between."""
 
-    def __init__(self, archive: Archive, outputs: Sequence[str] | None = None) -> None:
-        self.archive, self._chosen = archive, outputs
+    def __init__(self, archive: Archive, outputs: Sequence[str] | None = None, trusted: bool = False) -> None:
+        """Unless it is `trusted`, the archive's machine code is left alone."""
+        self.archive, self._chosen, self._trusted = archive, outputs, trusted
         with archive.parsing():
             signature = read_section(archive, "signature")
             self.inputs, self.outputs = _tensors(signature["inputs"]), _tensors(signature["outputs"])
@@ -89,7 +92,7 @@ class SavedSource:
             return self.opened().build(inputs, pinned, example)
 
     def compiled(self, compiler: Compiler, inputs: Sequence[TensorInfo]) -> Compiled | None:
-        return read_native(self.archive, compiler, inputs) if self._chosen is None else None
+        return read_native(self.archive, compiler, inputs) if self._trusted and self._chosen is None else None
 
     def keeper(self, compiler: Compiler, inputs: Sequence[TensorInfo]) -> Callable[[Compiled], None]:
         """What to do with newly compiled variants. A user's file is never changed."""
@@ -186,7 +189,7 @@ def read_native(archive: Archive, compiler: Compiler, inputs: Sequence[TensorInf
     """None if the archive has nothing for this code, this machine and these options."""
     if compiler.native is None or (section := native_section(compiler, inputs)) not in archive.sections:
         return None
-    return _thawed(read_section(archive, section, together=True), compiler.native)
+    return _thawed(read_section(archive, section, lowered=True), compiler.native)
 
 
 def _frozen(compiled: Compiled, native: NativeForm) -> Any:
