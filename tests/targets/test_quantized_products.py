@@ -255,11 +255,11 @@ def test_what_integer_sums_cannot_express_is_summed_in_floats(axes, depth, folde
     check(model, folded, {"q": a}, tolerance=1e-3)
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(20))
 def test_weights_stay_narrow(seed):
     rng = np.random.default_rng(seed)
     dtype = (np.int8, np.uint8, ml_dtypes.int4, ml_dtypes.uint4)[seed % 4]
-    depth, group = [(96, 32), (70, 16), (45, 45), (64, 64), (50, 9)][seed % 5]
+    depth, group = [(96, 32), (70, 16), (88, 16), (64, 64), (50, 9)][seed % 5]
     groups, columns = -(-depth // group), int(rng.integers(1, 130))
     weights = {"w": integers(rng, dtype, depth, columns), "s": rng.uniform(0.5, 2, (groups, columns)).astype("f")}
     if seed % 3:
@@ -273,10 +273,16 @@ def test_weights_stay_narrow(seed):
         weights=weights,
     )
     calls = [{"x": rng.standard_normal((1, rows, depth), np.float32)} for rows in (1, 2, 13)]
-    check(model, "packed_dequantizing_matmul", *calls, isa=list(MACHINES.values())[seed // 2 % 5], tolerance=1e-5)
+    check(
+        model,
+        "packed_dequantizing_matmul",
+        *calls,
+        isa=list(MACHINES.values())[(seed + seed // 5 + 2) % 5],
+        tolerance=1e-5,
+    )
     [product] = [at for names, at in kernels(lowered(model)) if "packed_dequantizing_matmul" in names]
-    per_byte = 2 if seed % 4 >= 2 and depth % 2 == group % 2 == 0 else 1
-    assert (product.inputs[1].dtype.itemsize, product.inputs[1].dims[1]) == (1, depth // per_byte)
+    per_byte = 2 if seed % 4 >= 2 and depth % 8 == group % 8 == 0 else 1
+    assert product.inputs[1].dtype.itemsize * product.inputs[1].dims[1] == depth // per_byte
 
 
 @pytest.mark.parametrize("dims", [(), (30,), (30, 2)], ids=["per tensor", "per row", "blocked"])

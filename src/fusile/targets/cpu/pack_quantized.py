@@ -1,5 +1,7 @@
 """Putting the quantized products into the forms that have kernels."""
 
+from functools import reduce
+
 import numpy as np
 
 from fusile.ir.builtins import Literal
@@ -22,7 +24,13 @@ from fusile.targets.cpu.kernels.tile import tile_for
 from fusile.targets.cpu.pack_weights import is_depthwise, padded
 from fusile.targets.cpu.packed_ops import Pack
 from fusile.targets.cpu.planning import Plan, Planner, likeliest, plans_for
-from fusile.targets.cpu.quantized_ops import PackedDequantizingMatMul, PackedIntegerConvolution, PackedIntegerMatMul
+from fusile.targets.cpu.quantized_ops import (
+    NIBBLE_SHIFTS,
+    NIBBLES,
+    PackedDequantizingMatMul,
+    PackedIntegerConvolution,
+    PackedIntegerMatMul,
+)
 
 _NIBBLE = 15
 
@@ -120,15 +128,21 @@ def _less_zero(sums: Instruction, weights: Array, zero: Instruction, centre: int
 def _dequantizing_matmul(at: Instruction, op: DequantizingMatMul, plan: Plan, width: int) -> Instruction:
     levels, scales, zeros = (x.op.evaluate() for x in at.inputs[1:])
     low, high = int(levels.min()), int(levels.max())
-    per_byte = 2 if high - low <= _NIBBLE and op.group % 2 == 0 and len(levels) % 2 == 0 else 1
-    if per_byte == 2:
-        nibbles = (levels - levels.dtype.type(low)).astype(UINT8)
-        stored, zeros = nibbles[::2] | nibbles[1::2] << 4, zeros - low
+    centre_fits = max(high - int(zeros.min()), int(zeros.max()) - low) <= np.iinfo(INT8).max
+    per_line = (
+        NIBBLES if high - low <= _NIBBLE and centre_fits and op.group % NIBBLES == len(levels) % NIBBLES == 0 else 1
+    )
+    if per_line == NIBBLES:
+        nibbles = levels - levels.dtype.type(low)
+        stored = reduce(
+            np.bitwise_or, (nibbles[row::NIBBLES].astype(INT32) << shift for row, shift in enumerate(NIBBLE_SHIFTS))
+        )
+        zeros = zeros - low
     else:
         shift = 128 if high > np.iinfo(INT8).max else 0
         stored, zeros = (levels - levels.dtype.type(shift)).astype(INT8), zeros - shift
     arrays = [stored, scales]
     if zeros.any():
         arrays.append(zeros.astype(INT8 if np.array_equal(zeros.astype(INT8), zeros) else INT16))
-    packed = PackedDequantizingMatMul(columns=levels.shape[1], group=op.group, per_byte=per_byte, **plan.blocks)
+    packed = PackedDequantizingMatMul(columns=levels.shape[1], group=op.group, per_line=per_line, **plan.blocks)
     return packed(at.inputs[0], *(Literal(Pack(width).evaluate(array))() for array in arrays))

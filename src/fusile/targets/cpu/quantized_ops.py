@@ -17,6 +17,9 @@ from fusile.targets.cpu.codegen.dots import WORD
 from fusile.targets.cpu.integer_panels import IntegerPanels
 from fusile.targets.cpu.packed_ops import Blocked, PackedConvolution, unpacked
 
+NIBBLE_SHIFTS = (0, 8, 16, 24, 4, 12, 20, 28)
+NIBBLES = len(NIBBLE_SHIFTS)
+
 
 @dataclass(frozen=True, kw_only=True)
 class BlockedIntegers(Blocked):
@@ -70,20 +73,20 @@ def channels_first(rank: int) -> tuple[int, ...]:
 class PackedDequantizingMatMul(Blocked, name="packed_dequantizing_matmul"):
     """`op(a, levels, scales[, zeros])`: `dequantizing_matmul` on panels.
 
-    With two levels `per_byte`, they are unsigned and the earlier one is the low half.
+    A line holds one row of int8, or eight unsigned rows in the nibbles of int32.
     """
 
     columns: int
     group: int
-    per_byte: int
+    per_line: int
 
     def infer(self, a: Shape, *panels: Shape) -> Shape:
         return Shape(a.dtype, (*a.dims[:-1], self.columns))
 
     def evaluate(self, a: Array, *panels: Array) -> Array:
         levels, scales, *zeros = (unpacked(each, self.columns) for each in panels)
-        if self.per_byte == 2:
-            levels = np.stack([levels & 0xF, levels >> 4], axis=1).reshape(-1, self.columns)[: a.shape[-1]]
+        if self.per_line == NIBBLES:
+            levels = np.stack([levels >> shift & 0xF for shift in NIBBLE_SHIFTS], axis=1).reshape(-1, self.columns)
         plain = DequantizingMatMul(group=self.group)
         return plain.evaluate(a, levels, scales, zeros[0] if zeros else np.zeros_like(scales))
 
