@@ -110,7 +110,7 @@ def _with_producers(root: Instruction, free: set[Instruction], place: dict[Instr
                 continue  # fusing it would compute it again for each element that it is broadcast to
             row = extent
         members[at] = None
-        for operand in set(at.inputs) & free - seen:
+        for operand in (set(at.inputs) & free) - seen:
             seen.add(operand)
             heapq.heappush(candidates, (-place[operand], operand))
     return list(members)[::-1]
