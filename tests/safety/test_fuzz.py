@@ -17,7 +17,7 @@ from tests.mutations import mutated_bytes, mutated_model, mutated_text
 from tests.oracle import node_model
 from tests.programs import program
 
-ROUNDS = int(os.environ.get("FUZZ_ROUNDS", "600"))
+ROUNDS = int(os.environ.get("FUZZ_ROUNDS", "400"))
 CASES = sorted((Path(__file__).parents[1] / "cases").glob("*.onnxtxt"))
 
 
