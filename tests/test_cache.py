@@ -56,10 +56,11 @@ def test_a_model_is_compiled_once(form, path, compilations):
     assert [factor_of(form(path)) for _ in range(3)] == [3] * 3 and len(compilations) == 1
 
 
-def test_a_cached_start_imports_neither_onnx_nor_the_kernels(path):
+def test_a_cached_start_imports_neither_onnx_nor_the_kernels(path, monkeypatch):
+    monkeypatch.setattr(cache, "registered_names", list)  # the new process has no custom operators
     fusile.compile(path)
     script = """assert fusile.compile(path).run({"x": [[1] * 500], "y": [[1] * 500]})[0].max() == 6
-assert not {"onnx", "fusile.frontend.importer", "fusile.targets.cpu.compiler", "fusile.tools"} & set(sys.modules)
+assert not {"onnx", "fusile.passes", "fusile.targets.cpu.kernels", "fusile.tools"} & set(sys.modules)
 assert fusile.targets.cpu.codegen.jit.object_code.cache_info().misses == 0"""
     assert in_new_process(script, path) == 0
 

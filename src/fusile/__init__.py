@@ -1,8 +1,8 @@
 """Fusile compiles an ONNX model, or a program built in Python, into fused machine code."""
 
+import importlib
 from typing import TYPE_CHECKING
 
-from fusile import passes
 from fusile.api import compile, load, parse_onnx
 from fusile.errors import FusileError
 from fusile.ir.dims import Dim
@@ -13,6 +13,7 @@ from fusile.ops.custom import CustomOp, register_op
 from fusile.runtime.engine import Engine
 
 if TYPE_CHECKING:
+    from fusile import passes
     from fusile.tools.quantize import quantize
 
 __all__ = [
@@ -33,9 +34,9 @@ __all__ = [
 
 
 def __getattr__(name: str) -> object:
-    """A process that only runs models need not import the quantizer."""
-    if name != "quantize":
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from fusile.tools.quantize import quantize
-
-    return quantize
+    """A process that only runs compiled models need not import the passes or the quantizer."""
+    if name == "passes":
+        return importlib.import_module("fusile.passes")
+    if name == "quantize":
+        return importlib.import_module("fusile.tools.quantize").quantize
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

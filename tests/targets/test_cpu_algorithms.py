@@ -3,6 +3,7 @@ import pytest
 
 import fusile
 from fusile.targets import Options, cpu
+from fusile.targets.cpu import planning
 from tests.oracle import assert_same
 from tests.programs import program, random_feeds
 from tests.targets.test_operators import ATTENTION, AWKWARD, check
@@ -22,7 +23,7 @@ def test_attention_is_one_kernel(compiled, repeat, rows):
 @pytest.mark.parametrize("size", [2, 4])
 @pytest.mark.parametrize(("channels", "filters", "pads"), [(19, 70, [1, 1, 1, 1]), (3, 5, [2, 0, 0, 2])])
 def test_winograd(size, channels, filters, pads, compiled, monkeypatch, rng):
-    monkeypatch.setattr(cpu, "likeliest", lambda at, plans: next(plan for plan in plans if plan.winograd == size))
+    monkeypatch.setattr(planning, "likeliest", lambda at, plans: next(plan for plan in plans if plan.winograd == size))
     source = program(f"main(x: f32[n, {channels}, h, w], skip: f32[n, {filters}, h, w]):\n pass")
     main, (x, skip) = source.main, source.main.parameters.values()
     weights = main.add_literal(rng.standard_normal((filters, channels, 3, 3), np.float32))

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import fusile
-from fusile.ir.op import FACTORIES
+from fusile.ir.op import all_factories
 from fusile.ops import pointwise
 from fusile.targets.cpu.kernels.pointwise import EMITTERS
 from tests.oracle import assert_same
@@ -44,7 +44,7 @@ def test_every_pointwise_operator_on_every_pair_of_special_values(compiled_once,
     source = program(f"main(a: {dtype}[n, 1], b: {dtype}[n]):\n pass")
     a, b = source.main.parameters.values()
     results = []
-    for name, factory in FACTORIES.items():
+    for name, factory in all_factories().items():
         if factory in EMITTERS and factory.__module__ == pointwise.__name__ and not dataclasses.fields(factory):
             for operands in ([a], [a, b], [a, b, a]):
                 try:

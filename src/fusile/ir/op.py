@@ -21,7 +21,14 @@ if TYPE_CHECKING:
 
 Call = Callable[["Module", Sequence[Any]], list[Any]]
 
-FACTORIES: dict[str, Callable[..., Op]] = {}
+FACTORIES: dict[str, Callable[..., Op]] = {}  # of the operators that have been imported so far
+CATALOGUES: list[Callable[[], None]] = []  # each imports more
+
+
+def all_factories() -> dict[str, Callable[..., Op]]:
+    for import_more in CATALOGUES:
+        import_more()
+    return FACTORIES
 
 
 @dataclass(frozen=True)
@@ -218,9 +225,10 @@ _annotations = cache(get_type_hints)
 def make_op(name: str, /, **attributes: Any) -> Op:
     """The operator called `name`, built in or registered, with the given attributes."""
     prefix, _, inner = str(name).partition(".")
-    factory = FACTORIES.get(name) or FACTORIES.get(prefix)
+    factories = all_factories()
+    factory = factories.get(name) or factories.get(prefix)
     wraps = isinstance(factory, type) and issubclass(factory, Wrapper)
-    if factory is None or wraps == (name in FACTORIES):
+    if factory is None or wraps == (name in factories):
         raise FusileError(f"There is no operator {name!r}. A custom one needs `fusile.register_op` first.")
     attributes = {key: _frozen(value) for key, value in attributes.items()}
     if wraps:

@@ -1,7 +1,16 @@
-"""The operators, a family to a file. Importing a family makes its names known to `make_op`."""
+"""The operators, a family to a file. A start from saved code imports only the families that it uses."""
 
 import importlib
 import pkgutil
+from functools import cache
 
-for _family in pkgutil.iter_modules(__path__):
-    importlib.import_module(f"{__name__}.{_family.name}")
+from fusile.ir.op import CATALOGUES
+
+
+@cache
+def _import_families() -> None:
+    for family in pkgutil.iter_modules(__path__):
+        importlib.import_module(f"{__name__}.{family.name}")
+
+
+CATALOGUES.append(_import_families)

@@ -11,7 +11,7 @@ import numpy as np
 from fusile.errors import FusileError
 from fusile.ir.dtypes import Array
 from fusile.ir.inputs import DeviceArray
-from fusile.ir.op import FACTORIES, Op
+from fusile.ir.op import FACTORIES, Op, all_factories
 from fusile.ir.shape import Shape
 
 Result = TypeVar("Result", bound=Array | DeviceArray)
@@ -122,7 +122,7 @@ def register_op(definition: CustomOp) -> None:
     name = getattr(definition, "name", None)
     if not isinstance(definition, CustomOp) or not isinstance(name, str) or not name:
         raise FusileError("register_op takes an instance of a CustomOp subclass that has a name.")
-    if name in FACTORIES and name not in _REGISTERED:
+    if name in all_factories() and name not in _REGISTERED:
         raise FusileError(f"{name!r} is the name of a built-in operator.")
     _REGISTERED.add(name)
     FACTORIES[name] = lambda **settings: Custom(definition, tuple(sorted(settings.items())))

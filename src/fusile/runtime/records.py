@@ -23,7 +23,7 @@ from fusile.ir.dtypes import STRING, UINT8, Array, as_dtype
 from fusile.ir.guards import Guard
 from fusile.ir.inputs import TensorInfo, UnrankedShape
 from fusile.ir.module import Instruction, Module, Origin
-from fusile.ir.op import FACTORIES, Op, make_op
+from fusile.ir.op import FACTORIES, Op, all_factories, make_op
 from fusile.ir.shape import OptionalShape, SequenceShape, Shape, TupleShape
 from fusile.ops.custom import Custom
 from fusile.runtime.archive import Archive, Writer
@@ -153,7 +153,8 @@ _Row = tuple[Op, tuple[int, ...], tuple[Origin, ...]]
 
 
 def _op(name: str, attributes: dict[str, Any]) -> Op:
-    return FACTORIES[name](**attributes) if name in FACTORIES else make_op(name)  # which explains what is missing
+    factory = all_factories().get(name)
+    return factory(**attributes) if factory else make_op(name)  # which explains what is missing
 
 
 def _lowered_op(module: str, name: str, attributes: dict[str, Any]) -> Op:

@@ -1,17 +1,20 @@
 """The machines that a program can be compiled for. Each is a list of passes and a way to launch their result."""
 
+from __future__ import annotations
+
 import importlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Protocol, runtime_checkable
+from typing import TYPE_CHECKING, Protocol, runtime_checkable
 
 from fusile.errors import FusileError
 from fusile.ir.dtypes import BFLOAT16, FLOAT16, DType
 from fusile.ir.module import Module
-from fusile.passes.lower_precision import lower_precision
-from fusile.passes.runner import Pass, PassObserver, run_passes
 from fusile.runtime.executable import Executable, Intake, NativeForm
+
+if TYPE_CHECKING:  # the passes are imported only to compile
+    from fusile.passes.runner import Pass, PassObserver
 
 TARGETS = ("cpu", "gpu", "ref")
 PRECISIONS = ("tf32", "fp16", "bf16")
@@ -36,6 +39,8 @@ class Options:
         return {"fp16": FLOAT16, "bf16": BFLOAT16}.get(self.precision or "")
 
     def precision_passes(self) -> list[Pass]:
+        from fusile.passes.lower_precision import lower_precision
+
         return [] if self.narrow_type is None else [partial(lower_precision, dtype=self.narrow_type)]
 
 
@@ -83,6 +88,7 @@ def target_name(target: Target) -> str:
 
 def compile_module(target: Target, module: Module) -> Executable:
     """Consumes `module`."""
+    from fusile.passes.runner import run_passes
 
     def observe(name: str, module: Module) -> None:
         target.options.progress(f"running passes: {name}")

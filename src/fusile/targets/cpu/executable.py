@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby
+from typing import TYPE_CHECKING
 
 from fusile.ir.builtins import Buffer, Literal, Parameter, Place, Return
 from fusile.ir.evaluate import check_guards
+from fusile.ir.lazy import cached_property
 from fusile.ir.module import Instruction, Module
 from fusile.ops.cache import Append
-from fusile.passes.aliases import Aliases
 from fusile.runtime.bodies import Body
 from fusile.runtime.executable import Launch
 from fusile.runtime.host_steps import host_steps_of
@@ -19,6 +20,9 @@ from fusile.targets.cpu.pool import Pool
 from fusile.targets.cpu.shortcut import plain_schedule
 from fusile.targets.cpu.steps import NativeRun, Step
 from fusile.targets.cpu.workspace import Workspace
+
+if TYPE_CHECKING:
+    from fusile.passes.aliases import Aliases
 
 
 class CpuExecutable:
@@ -35,7 +39,7 @@ class CpuExecutable:
         pool: Pool,
     ) -> None:
         self.module, self.steps, self.regions, self.library, self.bodies = module, steps, regions, library, bodies
-        self.pool, self.aliases = pool, Aliases.of(module)
+        self.pool = pool
         self.late = frozenset(dim.symbol for at in module for dim in at.op.binds)
         """The symbols that get their values during a call."""
         self.footprint = footprint(module, self.late)
@@ -43,7 +47,14 @@ class CpuExecutable:
         self.idle: list[Workspace] = []
         self.donated = [index for index, at in enumerate(module.parameters.values()) if _may_be_shared(at)]
         # The general way runs a failed call again, which an overwritten input would spoil.
-        self.plain = None if self.donated else plain_schedule(module, self.schedule, regions, self.aliases.root, pool)
+        self.plain = None if self.donated else plain_schedule(module, self.schedule, regions, pool)
+
+    @cached_property
+    def aliases(self) -> Aliases:
+        """Only a call that cannot take the shortcut needs them."""
+        from fusile.passes.aliases import Aliases
+
+        return Aliases.of(self.module)
 
     def _schedule(self, steps: Mapping[Instruction, Step]) -> Iterator[NativeRun | Instruction]:
         """Buffers are set up before the run of kernels that they stand in, so as not to split it."""

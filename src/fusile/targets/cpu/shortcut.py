@@ -31,11 +31,11 @@ def plain_schedule(
     module: Module,
     schedule: Sequence[NativeRun | Instruction],
     regions: Mapping[Instruction, int],
-    root: Mapping[Instruction, Instruction],
     pool: Pool,
 ) -> PlainSchedule | None:
     runs = [action for action in schedule if not (isinstance(action, Instruction) and isinstance(action.op, Buffer))]
     parameters, slots = list(module.parameters.values()), {at: FRAME_REGIONS + region for at, region in regions.items()}
+    root = {result: _root(result) for result in module.results}
     fresh = [result for result in module.results if not isinstance(result.op, Append)]
     owners = {
         root[result]
@@ -55,6 +55,12 @@ def plain_schedule(
         [(result.shape, slots[root[result]]) for result in fresh],
         [(parameters.index(root[x]), at) for at, x in enumerate(module.results) if isinstance(x.op, Append)],
     )
+
+
+def _root(at: Instruction) -> Instruction:
+    while parent := at.aliased:
+        at = parent
+    return at
 
 
 class Shortcut:

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 from fusile.ir.dims import Size, ceil_divide, maximum, minimum
 from fusile.ir.module import Instruction
-from fusile.targets.cpu.attention import Attention, product_in
+from fusile.targets.cpu.attention import product_in
+from fusile.targets.cpu.attention_op import Attention
 from fusile.targets.cpu.codegen.kernel import Kernel
 from fusile.targets.cpu.codegen.tensor import Tensor
 from fusile.targets.cpu.codegen.value import Value
