@@ -29,12 +29,13 @@ OTHER_PROCESSORS = {
 def convolution(channels, size, window=3):
     main = program(f"main(x: f32[n, {channels}, {size}, {size}]):\n pass").main
     weights = main.add_literal(np.ones((channels, channels, window, window), np.float32))
-    return main.add_instruction(fusile.make_op("convolution", pads=[1] * 4), main.parameters["x"], weights)
+    main.add_instruction(fusile.make_op("convolution", pads=[1] * 4), main.parameters["x"], weights)
+    return main
 
 
 @pytest.mark.parametrize(("channels", "size", "winograd"), [(64, 56, 4), (512, 7, 2), (3, 100, 0), (512, 2, 0)])
 def test_the_cost_model_weighs_arithmetic_transforms_and_weights(channels, size, winograd):
-    assert plans_for(convolution(channels, size), WIDTHS["8 lanes"], 2)[0].winograd == winograd
+    assert plans_for(convolution(channels, size).results[0], WIDTHS["8 lanes"], 2)[0].winograd == winograd
 
 
 def test_tiles_follow_the_registers_and_blocks_the_caches():
@@ -45,7 +46,7 @@ def test_tiles_follow_the_registers_and_blocks_the_caches():
     ]
     small = replace(WIDTHS["8 lanes"], first_cache=32 << 10, second_cache=256 << 10)
     caches = small, replace(small, first_cache=64 << 10), replace(small, second_cache=1 << 20)
-    base, deeper, taller = (plans_for(convolution(512, 40, window=1), isa, 1)[0] for isa in caches)
+    base, deeper, taller = (plans_for(convolution(512, 40, window=1).results[0], isa, 1)[0] for isa in caches)
     assert deeper.depth == 2 * base.depth and taller.rows > 3 * base.rows
 
 
@@ -69,7 +70,7 @@ def test_tuning_takes_the_fastest_plan(monkeypatch, tmp_path):
     monkeypatch.setenv("FUSILE_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(Tuner, "_time", lambda self, trial, plans: [1 + plan.winograd for plan in plans])
     for tune in (False, True):
-        main = convolution(64, 28).module
+        main = convolution(64, 28)
         fusile.passes.run_passes(main, cpu.Target(Options(tune=tune)).passes())
         assert ("winograd" in str(main)) != tune
 
@@ -119,7 +120,7 @@ def test_every_kernel_family_compiles_for_other_processors(name):
     others = parse_model(OTHER_FAMILIES), parse_model(QUANTIZED_FAMILIES, weights=weights)
     modules = [fusile.parse_onnx(model).main for model in (*(make().model for make in NETWORKS.values()), *others)]
     modules += [
-        convolution(64, 28).module,
+        convolution(64, 28),
         program("main(x: f32[n, 9]):\n return cumulative_product(x, axis=0), cumulative_log_sum_exp(x, axis=1)").main,
         program("main(c: f32[m], x: f32[n]):\n return append(neg(c), x, axis=0, start=1)").main,
     ]
