@@ -133,7 +133,8 @@ def bert():
 
 def decoder():
     """One layer, with grouped heads, rotary positions and a cache."""
-    text = """g (int64[batch, n] ids, int64[batch, n] places, float[batch, 2, past, 8] keys, float[batch, 2, past, 8] values)
+    text = """g (int64[batch, n] ids, int64[batch, n] places,
+        float[batch, 2, past, 8] keys, float[batch, 2, past, 8] values)
     => (float[batch, n, 32] y, float[batch, 2, all, 8] new_keys, float[batch, 2, all, 8] new_values) {
         x = Gather(table, ids)
         normal = RMSNormalization(x, gain)
@@ -142,7 +143,8 @@ def decoder():
         v = MatMul(normal, wv)
         q = RotaryEmbedding<num_heads = 4>(q0, cosines, sines, places)
         k = RotaryEmbedding<num_heads = 2>(k0, cosines, sines, places)
-        mixed, new_keys, new_values = Attention<q_num_heads = 4, kv_num_heads = 2, is_causal = 1>(q, k, v, , keys, values)
+        mixed, new_keys, new_values =
+            Attention<q_num_heads = 4, kv_num_heads = 2, is_causal = 1>(q, k, v, , keys, values)
         out = MatMul(mixed, wo)
         sum = Add(x, out)
         gate = MatMul(sum, w1)

@@ -15,6 +15,7 @@ from fusile.frontend.value import Operand, Value, apply, concat, iota, where
 from fusile.ir.dims import Size, at_most, minimum
 from fusile.ir.dtypes import BOOL, INT64, finite_range
 from fusile.ir.guards import Guard
+from fusile.ops.matmul import MatMul
 from fusile.ops.pointwise import Tanh
 from fusile.ops.reduce import Softmax
 
@@ -48,6 +49,8 @@ def _grouped_product(rows: Value, shared: Value) -> Value:
         return rows @ shared
     if Guard(heads % groups, "==", 0).verdict() is False:
         raise FusileError(f"{heads} query heads cannot share {groups} key and value heads")
+    if isinstance(repeat := heads // groups, int) and repeat:
+        return apply(MatMul(repeat), rows, shared)
     result = rows.reshape(batch, groups, heads // groups, *rows.dims[2:]) @ shared.unsqueeze(2)
     return result.reshape(batch, heads, *result.dims[3:])
 
