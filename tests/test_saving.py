@@ -15,7 +15,7 @@ import pytest
 
 import fusile
 from fusile import Dim, FusileError
-from fusile.runtime import saved
+from fusile.runtime import archive, saved
 from fusile.runtime.archive import Writer
 from fusile.targets import cpu
 from fusile.targets.cpu.codegen.isa import host_isa
@@ -34,6 +34,11 @@ BROADCAST = {"x": np.ones((3, 2), np.float32), "y": np.float32([[1, 2]])}
 @pytest.fixture
 def path(tmp_path):
     return tmp_path / "model.fusile"
+
+
+@pytest.fixture
+def as_if_large(monkeypatch):
+    monkeypatch.setattr(archive, "_KEPT_IN_MEMORY", 0)
 
 
 @pytest.fixture
@@ -92,13 +97,13 @@ def test_later_variants_and_streams_are_saved(reloaded, compilations):
     assert not compilations
 
 
-def test_a_loaded_engine_compiles_a_variant_when_its_file_is_gone(path, reloaded):
+def test_a_loaded_engine_compiles_a_variant_when_its_file_is_gone(path, reloaded, as_if_large):
     loaded = reloaded(fusile.compile(ADD))
     path.unlink()
     assert loaded.run(BROADCAST)[0].tolist() == [[2, 3]] * 3 and loaded.variants == 2
 
 
-def test_a_file_that_is_overwritten_in_place_harms_only_new_variants(path, reloaded):
+def test_a_file_that_is_overwritten_in_place_harms_only_new_variants(path, reloaded, as_if_large):
     loaded = reloaded(fusile.compile(ADD))
     path.write_bytes(b"something else")
     assert loaded.run({"x": [[1]], "y": [[2]]})[0].tolist() == [[3]]
@@ -187,6 +192,20 @@ def test_compile_never_runs_the_machine_code_of_a_file_that_poses_as_a_model(tmp
     assert len(compilations) == 2
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="lists /proc")
+def test_a_small_engine_holds_no_file_and_a_large_one_only_while_it_lives(path, reloaded, monkeypatch):
+    def is_open():
+        return path in (link.resolve() for link in Path("/proc/self/fd").iterdir())
+
+    engine = reloaded(fusile.compile(ADD))
+    assert not is_open()
+    monkeypatch.setattr(archive, "_KEPT_IN_MEMORY", 0)
+    engine = reloaded(engine)
+    assert is_open()
+    del engine
+    assert not is_open()
+
+
 def test_a_failed_save_leaves_the_old_file_and_nothing_else(path, monkeypatch):
     (engine := fusile.compile(ADD, "ref")).save(path)
     before = path.read_bytes()
@@ -207,6 +226,7 @@ def test_a_failed_save_leaves_the_old_file_and_nothing_else(path, monkeypatch):
         (lambda data: data[:-1], "truncated"),
         (lambda data: data[:20], "truncated"),
         (lambda data: data[:100] + b"?" + data[101:], "fail their checksum"),
+        (lambda data: b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
         (lambda data: b"", "not a file that Fusile has saved"),
         (lambda data: ADD.SerializeToString(), "not a file that Fusile has saved"),
     ],
@@ -226,7 +246,7 @@ def test_version_1_files_load_for_good(name):
     assert_same(results, [data[label] for label, _ in engine.outputs])
 
 
-def test_any_mutation_of_the_bytes_is_refused(path, rng):
+def test_any_mutation_of_the_bytes_is_refused(path, rng, as_if_large):
     fusile.compile(DECODER).save(path)
     whole = path.read_bytes()
     places = [*range(64), *rng.integers(0, len(whole), 300), len(whole) - 1]

@@ -17,13 +17,12 @@ from google.protobuf.message import DecodeError, EncodeError
 from fusile.errors import FusileError, MissingCompanion
 from fusile.frontend.graph import AttributeReference, Function, Graph, Model, Node
 from fusile.frontend.limits import check_depth
-from fusile.frontend.wire import parse_model
+from fusile.frontend.wire import LFS_POINTER, parse_model
 from fusile.ir.dims import Dim, Size
 from fusile.ir.dtypes import STRING, Array, DType, as_dtype, is_float, is_integer
 from fusile.ir.inputs import TensorInfo, UnrankedShape
 from fusile.ir.shape import OptionalShape, SequenceShape, Shape
 
-_LFS_POINTER = b"version https://git-lfs"
 _UNKNOWN_SIZES = ("", "?", "-1", "None")
 
 
@@ -50,7 +49,7 @@ def read_model(
 
 
 def _decode(file: BinaryIO, subject: str) -> tuple[onnx.ModelProto, dict[int, Array]]:
-    if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+    if file.read(len(LFS_POINTER)) == LFS_POINTER:
         raise FusileError(f"{subject} is a Git LFS pointer, not the model itself. Fetch it with `git lfs pull`.")
     proto, length = onnx.ModelProto(), file.seek(0, os.SEEK_END)
     file.seek(0)
@@ -235,7 +234,7 @@ def _map_file(path: Path, subject: str) -> Array:
         data = np.asarray(np.memmap(path, mode="r")) if path.stat().st_size else np.empty(0, np.uint8)
     except OSError as error:
         raise FusileError(f"{subject}, which cannot be read: {error.strerror}.") from None
-    if data[: len(_LFS_POINTER)].tobytes() == _LFS_POINTER:
+    if data[: len(LFS_POINTER)].tobytes() == LFS_POINTER:
         raise FusileError(f"{subject}, which is a Git LFS pointer. Fetch it with `git lfs pull`.")
     return data
 

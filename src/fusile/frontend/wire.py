@@ -11,6 +11,8 @@ import numpy as np
 
 from fusile.ir.dtypes import UINT8, Array
 
+LFS_POINTER = b"version https://git-lfs"  # how the text begins that Git leaves in place of a large file
+
 _GRAPH, _INITIALIZER, _RAW_DATA = 7, 5, 9  # fields of ModelProto, GraphProto and TensorProto
 _VARINT, _DELIMITED = 0, 2
 _FIXED_BYTES = {1: 8, 5: 4}  # by wire type

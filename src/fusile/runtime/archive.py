@@ -9,6 +9,7 @@ Numbers are little-endian, and checksums are XXH3-128. Every byte of the file is
 
 from __future__ import annotations
 
+import io
 import itertools
 import json
 import os
@@ -27,6 +28,7 @@ import numpy as np
 import xxhash
 
 from fusile.errors import FusileError
+from fusile.frontend.wire import LFS_POINTER
 from fusile.ir.dtypes import UINT8, Array
 from fusile.runtime.blocks import aligned_bytes, returnable_bytes
 
@@ -37,6 +39,7 @@ PARTIAL = ".partial"  # the suffix of a file that is being written
 _HEADER = struct.Struct("<8sQQ16s24x")
 _ALIGNMENT = 64
 _PIECE = 1 << 18  # bytes that are read, and then summed while they are in cache
+_KEPT_IN_MEMORY = 1 << 20  # bytes, so that a thousand small engines do not use up the process's files
 _READERS = 4
 _THREADED_FROM = 1 << 24  # bytes
 
@@ -92,11 +95,16 @@ class Archive:
     """It keeps its file open, and so outlives the file's name. Whatever is read is checked."""
 
     def __init__(self, file: BinaryIO, subject: str) -> None:
-        self._file, self.subject, self._seeking = file, subject, threading.Lock()
         weakref.finalize(self, file.close)
-        length, header = file.seek(0, os.SEEK_END), bytearray(_HEADER.size)
-        self._read_at(0, memoryview(header)[:length])
-        magic, version, start, checksum = _HEADER.unpack(header)
+        if (length := file.seek(0, os.SEEK_END)) <= _KEPT_IN_MEMORY:
+            with file:
+                file.seek(0)
+                file = io.BytesIO(file.read())
+        self._file, self.subject, self._seeking = file, subject, threading.Lock()
+        self._read_at(0, memoryview(header := bytearray(_HEADER.size))[:length])
+        if header.startswith(LFS_POINTER):
+            raise FusileError(f"{subject} is a Git LFS pointer, not the file itself. Fetch it with `git lfs pull`.")
+        magic, version, start, _ = _HEADER.unpack(header)
         if magic != MAGIC:
             raise FusileError(f"{subject} is not a file that Fusile has saved, or its beginning is damaged.")
         if version > VERSION:
@@ -108,8 +116,6 @@ class Archive:
         self._read_at(start, memoryview(directory := bytearray(length - start)))
         if header != _HEADER.pack(MAGIC, VERSION, start, xxhash.xxh3_128_digest(directory)):
             raise DamagedFile(subject, "it is truncated, or its directory has changed")
-        self.checksum: bytes = checksum
-        """Of the directory, and so of all contents."""
         with self.parsing():
             contents = json.loads(directory)
             self.sections: dict[str, int] = dict(contents["sections"])
@@ -161,12 +167,15 @@ class Archive:
 
     def _read_at(self, position: int, memory: memoryview) -> None:
         try:
-            if sys.platform != "win32" and hasattr(self._file, "name"):  # a forked process shares the file's position
-                count = os.preadv(self._file.fileno(), [memory], position)
-            else:
+            if isinstance(self._file, io.BytesIO):
+                data = self._file.getvalue()[position : position + len(memory)]
+                memory[: (count := len(data))] = data
+            elif sys.platform == "win32":
                 with self._seeking:
                     self._file.seek(position)
-                    count = self._file.readinto(memory)  # type: ignore[attr-defined]
+                    count = self._file.readinto(memory)
+            else:  # a forked process shares the file's position
+                count = os.preadv(self._file.fileno(), [memory], position)
         except OSError as error:
             raise DamagedFile(self.subject, f"it cannot be read ({error.strerror})") from None
         if count < len(memory):

@@ -56,11 +56,11 @@ class Store:
         path = self.folder / name
         with suppress(OSError, FusileError):
             file = path.open("rb")
-            archive = Archive(file, f"The cache's entry {str(path)!r}")
             if _is_private(os.fstat(file.fileno())):
                 with suppress(OSError):  # a read-only cache still serves
                     os.utime(path, ns=(time.time_ns(),) * 2)  # finer than the file system's own clock
-                return archive
+                return Archive(file, f"The cache's entry {str(path)!r}")
+            file.close()
         return None
 
     def write(self, name: str, fill: Callable[[Writer], None]) -> None:
