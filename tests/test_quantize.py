@@ -8,7 +8,7 @@ from fusile import FusileError
 from fusile.ir.builtins import Literal
 from fusile.tools.quantize.calibration import Statistics
 from fusile.tools.quantize.recipe import MODES
-from fusile.tools.quantize.rounding import to_float8, to_int4, to_int8
+from fusile.tools.quantize.rounding import to_float8, to_int8, to_uint4
 from fusile.tools.verify import relative_error
 from tests.networks import NETWORKS
 from tests.oracle import parse_model, run_onnxruntime
@@ -99,27 +99,24 @@ def test_weights_round_to_the_nearest_step(seed):
     peaks = np.abs(weights).max(-1, keepdims=True)
     assert (np.abs(to_int8(weights).values - weights) <= peaks / 253).all()
     assert (np.abs(to_float8(weights).values - weights) <= np.abs(weights) / 16 + peaks / 2**17).all()
-    plain = np.rint(weights / peaks * 7) * peaks / 7
-    assert all(
-        relative_error(searched, row) <= relative_error(unsearched, row) + 1e-6
-        for searched, unsearched, row in zip(to_int4(weights).values, plain, weights, strict=True)
-    )
+    spans = weights.max(-1, keepdims=True, initial=0) - weights.min(-1, keepdims=True, initial=0)
+    assert (np.abs(to_uint4(weights).values - weights) <= spans / 29.9).all()
 
 
 @pytest.mark.parametrize(
     ("depth", "mode", "size", "dtype", "dims"),
     [
-        (64, "int4-weights", None, "int4", (2, 32, 5)),
+        (64, "int4-weights", None, "uint4", (2, 32, 5)),
         (64, "int8-weights", 16, "int8", (4, 16, 5)),
         (64, "int8-weights", None, "int8", (64, 5)),
-        (72, "int4-weights", 32, "int4", (3, 24, 5)),
+        (72, "int4-weights", 32, "uint4", (3, 24, 5)),
         (37, "int4-weights", 32, "int8", (37, 5)),
     ],
 )
 def test_groups_divide_the_depth(depth, mode, size, dtype, dims):
     program = quantize(chain(normal(depth, 5)), mode, group_size=size)
-    assert [data.shape for data in literals(program, dtype)] == [dims]
-    assert [layer.format for layer in program.report.layers] == [dtype]
+    assert literals(program, dtype)[0].shape == dims
+    assert [layer.format for layer in program.report.layers] == [dtype.removeprefix("u")]
 
 
 @pytest.mark.parametrize("percentile", [90, 99, 99.9, 100])
@@ -201,7 +198,7 @@ def test_quantized_layers_are_not_quantized_again(again):
     first = quantize(chain(normal(32, 32), normal(32, 4)), "int4-weights", exclude=["l1"])
     second = quantize(first, again)
     assert [layer.name for layer in second.report.layers] == ["l1"]
-    assert len(literals(second, "int4")) == 1
+    assert list(map(Literal, literals(second, "uint4"))) == list(map(Literal, literals(first, "uint4"))) != []
 
 
 def test_operators_choose_the_layers():

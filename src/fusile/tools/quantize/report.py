@@ -8,13 +8,13 @@ from fusile.ir.builtins import Literal
 from fusile.ir.module import Instruction, Module
 from fusile.ir.op import ControlOp
 from fusile.ops.matmul import Contraction
-from fusile.tools.quantize.rounding import INT4
+from fusile.tools.quantize.rounding import UINT4
 
 
 def stored_bytes(module: Module) -> int:
-    """Of its constants. NumPy gives an int4 a whole byte, but kernels do not."""
+    """Of its constants. NumPy gives a uint4 a whole byte, but kernels do not."""
     constants = {at.op for at in (*module, *_nested(module)) if isinstance(at.op, Literal)}
-    return sum(each.data.nbytes // (2 if each.data.dtype == INT4 else 1) for each in constants)
+    return sum(each.data.nbytes // (2 if each.data.dtype == UINT4 else 1) for each in constants)
 
 
 def count_nested_products(module: Module) -> int:

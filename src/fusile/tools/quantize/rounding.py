@@ -5,22 +5,26 @@ from typing import NamedTuple
 import ml_dtypes
 import numpy as np
 
-from fusile.ir.dtypes import FLOAT32, Array, finite_range
+from fusile.ir.dtypes import FLOAT32, INT8, UINT8, Array, finite_range
+from fusile.ops.quantize import DequantizeLinear
 
-INT8 = np.dtype(np.int8)
-INT4 = np.dtype(ml_dtypes.int4)
+UINT4 = np.dtype(ml_dtypes.uint4)
 FLOAT8 = np.dtype(ml_dtypes.float8_e4m3fn)
-
-_INT4_PEAKS = (7.0, 7.5, 8.0, 8.5, 9.0)  # how many steps from zero the largest weight of a group may be put
 
 
 class Rounded(NamedTuple):
     steps: Array
     scales: Array  # with a last axis of size 1
+    zeros: Array | None = None  # likewise
+
+    @property
+    def operands(self) -> list[Array]:
+        """Of `dequantizelinear`."""
+        return [part for part in self if part is not None]
 
     @property
     def values(self) -> Array:
-        return self.steps.astype(FLOAT32) * self.scales
+        return DequantizeLinear().evaluate(*self.operands)
 
 
 def usable_scale(scale: Array | float) -> Array:
@@ -44,22 +48,14 @@ def to_float8(weights: Array) -> Rounded:
     return Rounded(np.clip(weights / scales, -limit, limit).astype(FLOAT8), scales)
 
 
-def to_int4(weights: Array) -> Rounded:
-    """A scale's sign puts the largest weight on the negative side, which has one step more.
+def to_uint4(weights: Array) -> Rounded:
+    """With so few steps, a zero point pays: none is spent beyond the smaller of the two extremes.
 
-    Clipping that weight a little buys finer steps for the rest, so several scales are tried.
+    Nothing is clipped. That would lower the weights' error, but a model relies most on its largest weights.
     """
-    lowest, highest = weights.min(-1, keepdims=True), weights.max(-1, keepdims=True)
-    peaks = np.where(highest > -lowest, highest, lowest)
-    best, least_errors = np.ones_like(peaks), np.full_like(peaks, np.inf)
-    for distance in _INT4_PEAKS:
-        scales = usable_scale(peaks / -distance)
-        misses = weights / scales
-        misses -= _int4_steps(misses)
-        errors = np.einsum("...i,...i", misses, misses)[..., np.newaxis] / distance**2
-        best, least_errors = np.where(errors < least_errors, scales, best), np.minimum(errors, least_errors)
-    return Rounded(_int4_steps(weights / best).astype(INT8).astype(INT4), best)
-
-
-def _int4_steps(ratios: Array) -> Array:
-    return np.asarray(np.rint(ratios).clip(*finite_range(INT4)))
+    _, limit = finite_range(UINT4)
+    lowest, highest = weights.min(-1, keepdims=True, initial=0), weights.max(-1, keepdims=True, initial=0)
+    scales = usable_scale(highest / limit - lowest / limit)
+    zeros = np.rint(-lowest / scales)
+    steps = (np.rint(weights / scales) + zeros).clip(0, limit)
+    return Rounded(steps.astype(UINT8).astype(UINT4), scales, zeros.astype(UINT8).astype(UINT4))

@@ -16,7 +16,7 @@ from fusile.ops.views import Reshape
 from fusile.ops.window import Convolution
 from fusile.tools.quantize.calibration import Statistics
 from fusile.tools.quantize.layers import Layer
-from fusile.tools.quantize.rounding import FLOAT8, Rounded, to_float8, to_int4, to_int8, usable_scale
+from fusile.tools.quantize.rounding import FLOAT8, Rounded, to_float8, to_int8, to_uint4, usable_scale
 
 Transform = Callable[[Instruction], Instruction]
 
@@ -75,7 +75,7 @@ def weights_only(layer: Layer, bits: int, group_size: int | None) -> Replacement
     if size is None or isinstance(layer.core.op, Convolution):
         return _product(layer, "int8", to_int8(weights))
     groups = weights.reshape(len(weights), -1, size)
-    return _product(layer, f"int{bits}", to_int4(groups) if bits == 4 else to_int8(groups))
+    return _product(layer, f"int{bits}", to_uint4(groups) if bits == 4 else to_int8(groups))
 
 
 def int8_table(layer: Layer) -> Replacement:
@@ -83,7 +83,7 @@ def int8_table(layer: Layer) -> Replacement:
     rounded = to_int8(layer.weights)
 
     def build(indices: Instruction) -> Instruction:
-        steps, scales = (layer.core.reading(_literal(table), indices) for table in rounded)
+        steps, scales = (layer.core.reading(_literal(table), indices) for table in rounded.operands)
         return _as(layer.core.dtype, DequantizeLinear()(steps, scales))
 
     return Replacement("int8", _error(rounded.values, layer.weights), build)
@@ -118,12 +118,12 @@ def _product(
 ) -> Replacement:
     dims = layer.weights.shape
     if isinstance(layer.core.op, Convolution):
-        steps, scales = rounded.steps.reshape(dims), rounded.scales.reshape(-1, *[1] * (len(dims) - 1))
+        operands = [rounded.steps.reshape(dims), rounded.scales.reshape(-1, *[1] * (len(dims) - 1))]
     else:
-        steps, scales = (np.moveaxis(part, 0, -1).copy() for part in rounded)
+        operands = [np.moveaxis(part, 0, -1).copy() for part in rounded.operands]
 
     def build(x: Instruction) -> Instruction:
-        weights = DequantizeLinear()(_literal(steps), _literal(scales))
+        weights = DequantizeLinear()(*map(_literal, operands))
         weights = weights if weights.dims == dims else Reshape(dims)(weights)
         return _with_bias(layer, layer.core.reading(stored(_as(FLOAT32, x)), weights), shift)
 
