@@ -160,6 +160,16 @@ def test_the_size_is_bounded_and_what_is_in_use_stays(folder, monkeypatch, compi
         fusile.compile(table(0))
 
 
+def test_what_is_too_large_is_neither_hashed_nor_cached(path, folder, monkeypatch):
+    monkeypatch.setattr(cache, "MAPPED_TABLE_BYTES", 2000)
+    assert factor_of(path) == 3
+    monkeypatch.setenv("FUSILE_CACHE_MB", "1")
+    monkeypatch.delattr(cache, "_digest")
+    (model := scaling(5)).doc_string = " " * 600_000
+    onnx.save(model, path)
+    assert factor_of(path) == 5 and not list(folder.iterdir())
+
+
 def test_only_what_is_private_is_trusted(path, folder, compilations):
     fusile.compile(path)
     assert {stat.S_IMODE(each.stat().st_mode) for each in (folder, *folder.iterdir())} == {0o700, 0o600}

@@ -129,7 +129,8 @@ def open_cached(model: "OnnxModel | Program", outputs: Sequence[str] | None = No
     elif not isinstance(model, Program) and Store.of_user():
         from fusile.frontend.reader import serialized
 
-        content = serialized(model)
+        if data := serialized(model):  # only to recognize it by
+            return cached_source(data, outputs, lambda _, opening: _read(outputs, model, opening))
     if content is None:
         return open_source(model, outputs)
     return cached_source(content, outputs, partial(_read, outputs))

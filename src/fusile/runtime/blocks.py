@@ -9,6 +9,7 @@ import numpy as np
 
 from fusile.ir.dtypes import UINT8, Array
 
+MAPPED_TABLE_BYTES = 1 << 30  # from here on a table is left in its file, so that only the rows in use take memory
 _MAPPED_FROM = 1 << 16  # bytes
 
 

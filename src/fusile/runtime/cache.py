@@ -22,6 +22,7 @@ from fusile.ir.inputs import TensorInfo
 from fusile.ops.custom import registered_names
 from fusile.runtime import saved
 from fusile.runtime.archive import Archive, DamagedFile, Writer
+from fusile.runtime.blocks import MAPPED_TABLE_BYTES
 from fusile.runtime.executable import Compiler
 from fusile.runtime.records import read_section, write_section
 from fusile.runtime.saved import SavedSource, fingerprint
@@ -80,10 +81,15 @@ def cached_source(model: Path | bytes, outputs: Sequence[str] | None, read: Read
     if found := entry.open():
         return found
     files: list[_Seen] = []
+    room = store.limit // 2 - (len(model) if isinstance(model, bytes) else 0)  # the other half is for packed weights
 
     def note(file: Path) -> None:
-        with suppress(OSError):  # reading it will tell the cause
-            files.append(_Seen.now(file.absolute()))
+        nonlocal room
+        try:
+            if (room := room - file.stat().st_size) >= 0:
+                files.append(_Seen.now(file.absolute()))
+        except OSError:
+            room = -1
 
     if path:
         note(path)
@@ -93,9 +99,9 @@ def cached_source(model: Path | bytes, outputs: Sequence[str] | None, read: Read
         write_section(writer, "files", files)
         saved.write_source(writer, source, source.inputs)
 
-    size = len(model) if isinstance(model, bytes) else sum(file.size for file in files)
-    if size and 2 * size <= store.limit:  # with its packed weights
-        store.write(name, fill)
+    if room < 0 or any(weight.nbytes >= MAPPED_TABLE_BYTES for weight in source.model.graph.weights.values()):
+        return source
+    store.write(name, fill)
     return entry.open() or source
 
 

@@ -65,7 +65,7 @@ class Store:
 
     def write(self, name: str, fill: Callable[[Writer], None]) -> None:
         """With no sync: an entry that a crash leaves unfinished fails its checksums."""
-        with suppress(OSError), replacing(self.folder / name, 0o600) as file:
+        with suppress(OSError, FusileError), replacing(self.folder / name, 0o600) as file:
             fill(writer := Writer(file))
             writer.finish()
         with suppress(OSError):

@@ -12,7 +12,7 @@ from fusile.ir.module import Instruction, Module
 from fusile.ir.op import ControlOp
 from fusile.ops.memory import Lowered, unwrapped
 from fusile.passes.aliases import Aliases
-from fusile.runtime.blocks import aligned_bytes, return_freed_memory
+from fusile.runtime.blocks import MAPPED_TABLE_BYTES, aligned_bytes, return_freed_memory
 from fusile.runtime.bodies import Body
 from fusile.runtime.host_steps import needs_kernel
 from fusile.targets.cpu.codegen.isa import Isa
@@ -23,7 +23,7 @@ from fusile.targets.cpu.executable import CpuExecutable
 from fusile.targets.cpu.pool import Pool
 from fusile.targets.cpu.steps import Step
 
-_LARGE_LITERAL, _HUGE_LITERAL = 1 << 25, 1 << 30  # bytes
+_LARGE_LITERAL = 1 << 25  # bytes
 _RETURNED_EVERY = 1 << 23
 
 
@@ -64,10 +64,10 @@ def _is_native(at: Instruction) -> bool:
 def _stays(data: Array) -> bool:
     """A large table is read where it lies, since a copy would double it for a while.
 
-    Only a huge one stays in a mapped file, which someone might overwrite. Then just the rows in use take memory.
+    Only a huge one stays in a mapped file, which someone might overwrite.
     """
     in_memory = isinstance(data.base, np.ndarray) and data.base.flags.writeable
-    large = data.nbytes >= (_LARGE_LITERAL if in_memory else _HUGE_LITERAL)
+    large = data.nbytes >= (_LARGE_LITERAL if in_memory else MAPPED_TABLE_BYTES)
     return large and data.flags.c_contiguous and not data.ctypes.data % CACHE_LINE
 
 
