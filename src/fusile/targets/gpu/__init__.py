@@ -18,6 +18,7 @@ from fusile.targets.gpu.attention import fuse_attention
 from fusile.targets.gpu.codegen.value import TYPES
 from fusile.targets.gpu.compiler import has_kernel
 from fusile.targets.gpu.limits import measure_limits
+from fusile.targets.gpu.pad_channels import pad_channels
 
 try:
     from fusile.targets.gpu.custom import is_device_custom
@@ -63,6 +64,7 @@ class Target:
             passes.merge_products,
             *self.options.precision_passes(),
             passes.choose_layouts,
+            pad_channels,
             arrange_weights,
             fuse_attention,
             partial(passes.fuse, fusible=has_kernel),

@@ -88,9 +88,11 @@ class Problem:
     def write(self, plan: Plan, index_type: DType) -> WrittenKernel:
         k = Kernel(self.arch, index_type, self.tf32)
         result, *operands = (Tensor(k, k.pointer(x.shape.dtype, x.aligned), x.shape) for x in self.arguments)
+        weights = (tensor for tensor, x in zip(operands, self.arguments[1:], strict=True) if x.constant)
+        k.await_earlier_kernels({x.pointer: x.shape for x in weights} if isinstance(self.op, Fused) else {})
         if isinstance(self.op, Fused) and self.anchor:
             tensors = dict(zip(self.op.body.parameters.values(), operands, strict=True))
-            chain = Chain(self.anchor, self.op.body.results[0], tensors, may_be_quick(self.op.body))
+            chain = Chain(k, self.anchor, self.op.body.results[0], tensors, may_be_quick(self.op.body))
             self.writer.write(k, plan, Epilogue(chain, result), *(tensors[x] for x in self.anchor.inputs))
         else:
             self.writer.write(k, plan, result, *operands)

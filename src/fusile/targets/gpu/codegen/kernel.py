@@ -1,16 +1,18 @@
 """One Triton function, written line by line. No name from a model enters its text."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from fusile.ir.dims import Size, floor_divide, product, terms_of
 from fusile.ir.dtypes import BFLOAT16, FLOAT32, INT32, DType, as_dtype, working_type
+from fusile.ir.shape import Shape
 from fusile.targets.gpu.arch import Arch
 from fusile.targets.gpu.codegen.value import TYPES, Index, Value, constant
 
+_LINE_BYTES, _MOST_PREFETCHED = 128, 1 << 23
 _UINT16, _UINT32 = as_dtype("uint16"), as_dtype("uint32")
 
 
@@ -58,9 +60,24 @@ class Kernel:
         self.program_count: Size = 1
         self._lines: list[str] = []
         self._depth, self._names = 1, 0
-        if arch.overlaps_launches:
-            self.emit("tl.extra.cuda.gdc_wait()")
-            self.emit("tl.extra.cuda.gdc_launch_dependents()")
+
+    def await_earlier_kernels(self, weights: Mapping[Pointer, Shape]) -> None:
+        """Every kernel begins so. One that starts early has its `weights` brought into the cache while it waits."""
+        if not self.arch.overlaps_launches:
+            return
+        for pointer, shape in weights.items():
+            if shape.packed and isinstance(shape.bytes, int) and 0 < shape.bytes <= _MOST_PREFETCHED:
+                self._prefetch(pointer, shape.bytes)
+        self.emit("tl.extra.cuda.gdc_wait()")
+        self.emit("tl.extra.cuda.gdc_launch_dependents()")
+
+    def _prefetch(self, pointer: Pointer, size: int) -> None:
+        """The programs share the lines among them."""
+        lines, batch = math.ceil(size / _LINE_BYTES), 128
+        with self._nested(f"for first in range(tl.program_id(0) * {batch}, {lines}, tl.num_programs(0) * {batch}):"):
+            offsets = f"tl.minimum(first + tl.arange(0, {batch}), {lines - 1}) * {_LINE_BYTES}"
+            operands = f"'=r,l', [{pointer.name}.to(tl.int64) + {offsets}], tl.int32"
+            self.emit(f"tl.inline_asm_elementwise('prefetch.global.L2 [$1]; // $0', {operands}, is_pure=False, pack=1)")
 
     def code(self, name: str, warps: int, stages: int) -> Code:
         sizes = tuple(map(str, self.sizes.values()))

@@ -13,7 +13,7 @@ from fusile.targets.gpu.codegen.kernel import Kernel
 from fusile.targets.gpu.codegen.tensor import Span, Tensor, Walk, block, extent, tiles
 from fusile.targets.gpu.codegen.value import Index, constant
 from fusile.targets.gpu.kernels.epilogue import Chain, Epilogue
-from fusile.targets.gpu.kernels.pointwise import is_smooth, maximum
+from fusile.targets.gpu.kernels.pointwise import is_smooth, maximum, quick_exp
 from fusile.targets.gpu.kernels.products import Stack, as_right, stacked
 from fusile.targets.gpu.kernels.registry import Sizer, Writer, kernel
 from fusile.targets.gpu.planning import Plan, attention_plans, dot_length
@@ -50,7 +50,7 @@ class OnlineSoftmax(Writer):
     def write(self, k: Kernel, plan: Plan, result: Epilogue, values: Tensor, *others: Tensor) -> None:
         dims, last, dtype, body = self.result.dims, self.result.rank - 1, values.shape.dtype, self.op.scores.body
         tensors = dict(zip(body.parameters.values(), others, strict=True))
-        score_chain = Chain(self.scoring, body.results[0], tensors, quick=dtype != FLOAT32 and is_smooth(body))
+        score_chain = Chain(k, self.scoring, body.results[0], tensors, quick=dtype != FLOAT32 and is_smooth(body))
         operands = (*(tensors[x] for x in self.scoring.inputs), values)
         queries, keys, values = (x.viewed(as_right(x.shape, dims)) for x in operands)
         depth, key_count, width = static(queries.shape.dims[-1]), keys.shape.dims[-1], static(dims[-1])
@@ -75,12 +75,12 @@ class OnlineSoftmax(Writer):
             along, beside = some_keys(step, 1), some_keys(step, 0)
             key = keys.at(along).load_raw().spread(deep, plan.columns)
             value = values.at(beside).masked(beside.inside).load_raw().spread(plan.columns, wide)
-            scores = score_chain.apply(
-                k.multiply_add(query, key, zero.spread(plan.rows, plan.columns)), stack, rows, along
+            scores = score_chain.at(stack, rows, along)(
+                k.multiply_add(query, key, zero.spread(plan.rows, plan.columns))
             )
             scores = k.let(along.inside.select(scores, -math.inf) if along.inside else scores, "scores")
             higher = k.let(peak.value.call("tl.maximum", scores.call("tl.max", axis=1, keep_dims=True)), "peak")
-            powers, fading = (k.let((x - higher).call("tl.exp")) for x in (scores, peak.value))
+            powers, fading = (k.let(quick_exp(x - higher)) for x in (scores, peak.value))
             total.value = total.value * fading + powers.call("tl.sum", axis=1, keep_dims=True)
             mixed.value = k.multiply_add(k.narrowed(powers, dtype), value, mixed.value * fading)
             peak.value = higher
@@ -92,4 +92,4 @@ class OnlineSoftmax(Writer):
             mean = (sums > 0).select(mean, 0)
         if not isinstance(key_count, int) or not key_count:
             mean = (k.typed(k.index(key_count)) > 0).select(mean, 0)
-        result.finish(mean, stack, rows, columns)
+        result.at(stack, rows, columns)(mean)

@@ -1,11 +1,12 @@
 """Each pointwise operator on values in registers."""
 
+import math
 import operator
 from collections.abc import Callable, MutableMapping
 from typing import Any
 
 from fusile.ir.builtins import Literal, Parameter
-from fusile.ir.dtypes import BOOL, FLOAT32, is_float, working_type
+from fusile.ir.dtypes import BOOL, FLOAT32, INT32, is_float, working_type
 from fusile.ir.module import Instruction, Module, ancestors
 from fusile.ir.op import Op
 from fusile.ops import pointwise
@@ -104,12 +105,26 @@ EMITTERS: dict[type[Op], Callable[..., Value]] = {
     pointwise.Sigmoid: lambda x: 1 / (1 + (-x).call("libdevice.exp")),
 }
 
+
+def quick_exp(x: Value) -> Value:
+    return (x * math.log2(math.e)).call("tl.exp2")
+
+
+def _quick_erf(x: Value) -> Value:
+    """Within 1e-6, by a minimax fit of log2(erfc(t)) / t. That is absolute, so it serves only as a term of a sum."""
+    t, fit = x.call("tl.abs"), x.like(-0.00294416863)
+    for coefficient in (0.0295900796, -0.148665667, -0.918509364, -1.62788904):
+        fit = fit * t + coefficient
+    size = 1 - (fit * t).call("tl.exp2")
+    return (size.bits_as(INT32) | (x.bits_as(INT32) & -(1 << 31))).bits_as(FLOAT32)
+
+
 # Float32 functions that are a few ulps off, for chains whose result is rounded to 16 bits anyway.
 _QUICK: dict[type[Op], Callable[..., Value]] = {
     pointwise.Div: lambda a, b: a * (1 / b),
     pointwise.Sqrt: lambda x: x.call("tl.sqrt"),
-    pointwise.Exp: lambda x: x.call("tl.exp"),
-    pointwise.Sigmoid: lambda x: 1 / (1 + (-x).call("tl.exp")),
+    pointwise.Exp: quick_exp,
+    pointwise.Sigmoid: lambda x: 1 / (1 + quick_exp(-x)),
 }
 _STEPS = pointwise.Floor | pointwise.Ceil | pointwise.Round | pointwise.Remainder | pointwise.Comparison
 
@@ -124,6 +139,14 @@ def is_smooth(body: Module) -> bool:
 def may_be_quick(body: Module) -> bool:
     [last] = body.results
     return working_type(last.dtype) != last.dtype and is_smooth(body)
+
+
+def _emitter(at: Instruction, quick: bool) -> Callable[..., Value]:
+    if not quick or working_type(at.dtype) != FLOAT32:
+        return EMITTERS[type(at.op)]
+    if isinstance(at.op, pointwise.Erf) and all(isinstance(reader.op, pointwise.Add) for reader in at.readers):
+        return _quick_erf
+    return _QUICK.get(type(at.op), EMITTERS[type(at.op)])
 
 
 def emit_chain(
@@ -143,7 +166,7 @@ def emit_chain(
             known[at] = read(at)
         else:
             operands: list[Any] = [known[x] for x in at.inputs]
-            emit = (quick and working_type(at.dtype) == FLOAT32 and _QUICK.get(type(at.op))) or EMITTERS[type(at.op)]
+            emit = _emitter(at, quick)
             result = emit(k, *operands) if emit is _integer_power else emit(*operands)
             known[at] = k.let(k.rounded(result, at.dtype))
     return known[wanted]

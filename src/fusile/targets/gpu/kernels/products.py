@@ -18,6 +18,8 @@ from fusile.targets.gpu.kernels.registry import Sizer, Writer, kernel
 from fusile.targets.gpu.kernels.windows import Sliding
 from fusile.targets.gpu.planning import Plan, product_plans
 
+_EARLY_CELLS = 64  # for each thread; up to here, there are registers to hold an epilogue's operands during the loop
+
 Blocks = Callable[[Index], tuple[Tensor, Tensor]]  # both operands' blocks at a step along the depth
 
 
@@ -51,6 +53,7 @@ class Product(Writer):
         rows, columns = block(k, paths.rows, row, plan.rows, 0), block(k, paths.columns, column, plan.columns, 1)
         spans = Span(paths.stack, matrix), rows, columns
         blocks_at = self.blocks(k, plan, a, b, *spans)
+        finish = result.at(*spans, early=plan.rows * plan.columns <= _EARLY_CELLS * plan.warps * k.arch.warp_size)
         total = k.variable(constant(0, working_type(a.shape.dtype)).spread(plan.rows, plan.columns), "total")
         steps = tiles(paths.depth, plan.depth)
         share = ceil_divide(steps, plan.splits)
@@ -62,9 +65,9 @@ class Product(Writer):
             left, right = left.spread(plan.rows, plan.depth), right.spread(plan.depth, plan.columns)
             total.value = k.multiply_add(left, right, total.value)
         if plan.splits == 1:
-            result.finish(total.value, *spans)
+            finish(total.value)
         else:
-            _join_splits(k, plan, total.value, lambda whole: result.finish(whole, *spans))
+            _join_splits(k, plan, total.value, finish)
 
 
 def _join_splits(k: Kernel, plan: Plan, part: Value, finish: Callable[[Value], None]) -> None:

@@ -59,7 +59,7 @@ class Channelwise(Writer):
 
     def write(self, k: Kernel, plan: Plan, result: Epilogue, x: Tensor, weights: Tensor | None = None) -> None:
         pixels, channels = own_block(k, plan, *self.paths)
-        image = Sliding(self.op, x.at(channels), pixels)
+        image, finish = Sliding(self.op, x.at(channels), pixels), result.at(pixels, channels, early=True)
         sizes = weights.shape.dims[2:] if weights else self.op.window
         window = [Walk(axis, size) for axis, size in enumerate(sizes, 2)]
         combine = Add() if isinstance(self.op, Convolution) else self.op.combine
@@ -72,7 +72,7 @@ class Channelwise(Writer):
             elif under.mask and not isinstance(combine, Add):
                 value = under.mask.select(value, neutral)
             total.value = EMITTERS[type(combine)](total.value, value)
-        result.finish(total.value, pixels, channels)
+        finish(total.value)
 
 
 def _taps(k: Kernel, window: Sequence[Walk]) -> Iterator[Index]:
