@@ -8,10 +8,17 @@ VENV := .venv/.installed
 
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: test lint conformance demo docs bench
+.PHONY: test test-gpu lint conformance demo docs bench
 
 test: $(VENV)
 	$(BIN)/pytest -n $(JOBS)
+
+GPU_TESTS := $(BIN)/pytest -n $(JOBS) --suite-target gpu
+
+# Needs no GPU. A process either interprets Triton or compiles it, hence the two runs.
+test-gpu: .venv/.installed-gpu
+	TRITON_INTERPRET=1 $(GPU_TESTS) tests/gpu tests/targets/test_operators.py tests/test_custom_operators.py
+	$(GPU_TESTS) tests/gpu/test_compilation.py
 
 lint: $(VENV)
 	$(BIN)/ruff check .
@@ -43,8 +50,13 @@ bench: .venv-bench/.installed
 .venv-bench/.installed: pyproject.toml
 	$(PYTHON) -m venv --clear .venv-bench
 	$(BENCH) -m pip install --quiet torch==2.13.0
-	$(BENCH) -m pip install --quiet --editable . matplotlib onnxruntime onnxscript transformers
+	$(BENCH) -m pip install --quiet --editable . matplotlib onnx-ir onnxruntime onnxscript pillow scikit-image transformers
 	$(BENCH) -m pip install --quiet --no-deps openvino
+	touch $@
+
+.venv/.installed-gpu: $(VENV)
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check torch==2.13.0
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable '.[gpu]'
 	touch $@
 
 $(VENV): pyproject.toml

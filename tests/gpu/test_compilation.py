@@ -42,7 +42,8 @@ OTHERS = {
     "pools": """main(x: f16[1, 32, n, n]):
         return max_pool(x, window=[3, 3], pads=[1, 1, 1, 1]), sum_pool(x, window=[2, n])""",
     "rows": """main(x: f32[a, b], y: i64[m, n], z: bool[m, n]):
-        return softmax(x), reduce_prod(y, axes=[0]), reduce_min(z, axes=[1]), transpose(y, order=[1, 0])""",
+        return softmax(x), cumulative_sum(x, axis=1), reduce_prod(y, axes=[0]), reduce_min(z, axes=[1])""",
+    "transpose": "main(x: i64[m, n]):\n return transpose(x, order=[1, 0])",
     "lookups": """main(x: bf16[7, n], i: i64[m], j: i32[m]):
         return gather(x, i), pick(x, i, j), iota(length=n), sizes(values=[m, 2])""",
     "cache": "main(cache: f32[2, b, 8], part: f32[2, a, 8]):\n return append(cache, part, axis=1, start=a)",

@@ -99,10 +99,12 @@ def test_a_wrong_device_tensor_is_refused(x, complaint, place):
 
 
 def test_without_offload_copy_every_result_is_a_device_tensor(place):
-    source = program("main(x: bf16[4], i: i64[()]):\n return x, literal(i32[1](7)), neg(x), cumulative_sum(x, axis=0)")
-    x = torch.arange(4, dtype=torch.bfloat16, device=place)
+    source = program(
+        "main(x: bf16[4], i: i64[()]):\n return x, literal(i32[1](7)), neg(x), cumulative_product(x, axis=0)"
+    )
+    x = torch.arange(1, 5, dtype=torch.bfloat16, device=place)
     results = fusile.compile(source, "gpu", offload_copy=False).run({"x": x, "i": 1})
-    assert [result.tolist() for result in results] == [[0, 1, 2, 3], [7], [0, -1, -2, -3], [0, 1, 3, 6]]
+    assert [result.tolist() for result in results] == [[1, 2, 3, 4], [7], [-1, -2, -3, -4], [1, 2, 6, 24]]
     assert {result.device.type for result in results} == {place} and results[0].data_ptr() != x.data_ptr()
 
 

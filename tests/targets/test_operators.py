@@ -91,6 +91,9 @@ CHAINS = {
     "everything": """main(x: f64[a, b], y: bool[a, b]):
         return reduce_sum(abs(x), axes=[0, 1]), reduce_max(y, axes=[1])""",
     "twice": "main(x: f32[a, b, c]):\n return reduce_max(exp(reduce_min(x, axes=[2])), axes=[0])",
+    "running sums": """main(x: f32[a, b], i: i32[b, c]):
+        return cumulative_sum(x, axis=1), cumulative_sum(i, axis=0)""",
+    "pick": "main(x: f32[7, 5, a], i: i64[b, 1], j: i32[c]):\n return pick(x, i, j)",
     "gather rows": "main(x: f32[7, a], i: i64[b, c]):\n return gather(x, i)",
     "gather columns": "main(x: i16[a, 5], i: i32[b]):\n return gather(x, i, axis=1)",
     "concat": """main(x: f32[a, b], y: f32[a, c]):
@@ -104,7 +107,13 @@ def test_chains(compiled, name):
 
 
 def test_rows_longer_than_a_task(compiled):
-    check(compiled, "main(x: f32[a, b], y: f32[a, 1]):\n return add(x, y), softmax(x)", 3, a=[2], b=[8191, 20011])
+    check(
+        compiled,
+        "main(x: f32[a, b], y: f32[a, 1]):\n return add(x, y), softmax(x), cumulative_sum(abs(x), axis=1)",
+        3,
+        a=[2],
+        b=[8191, 20011],
+    )
 
 
 def test_empty_tensors(compiled):

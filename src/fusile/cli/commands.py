@@ -60,7 +60,7 @@ def _preview(value: Any) -> dict[str, Any]:
 def perf(job: Job, seconds: float, runs: int | None, as_json: bool) -> None:
     """Time a model, and each of its kernels."""
     feeds, engine = job.feeds, job.compile()
-    report = measure(engine, feeds, seconds, runs, find_target(job.target, Options(job.threads)).measure_limits())
+    report = measure(engine, feeds, seconds, runs, job.measure_limits())
     if as_json:
         print_json(report)
         return
@@ -187,5 +187,5 @@ def _draw(job: Job, file: Path) -> None:
 
     feeds, engine = job.feeds, job.compile()
     with progress("timing the kernels"):
-        limits = find_target(job.target, Options(job.threads)).measure_limits()
+        limits = job.measure_limits()
         write_page(file, f"{job.path.name} on {job.target}", engine, feeds, limits)

@@ -20,7 +20,7 @@ from fusile.runtime.engine import Engine
 from fusile.runtime.saved import SavedSource, open_saved
 from fusile.runtime.signature import ShapeOptions, with_shapes
 from fusile.runtime.sources import Source
-from fusile.targets import PRECISIONS, TARGETS, Options, find_target
+from fusile.targets import PRECISIONS, TARGETS, Limits, Options, find_target
 from fusile.tools.feeds import load_inputs, made_up_inputs
 
 _SAVED_OPTIONS = ("target", "threads", "tune", "precision")  # a saved file gives their defaults
@@ -64,6 +64,9 @@ class Job:
     def feeds(self) -> dict[str, Array]:
         signature = with_shapes(self.source.inputs, self.shapes)
         return load_inputs(self.inputs, signature) if self.inputs else made_up_inputs(signature, self.seed)
+
+    def measure_limits(self) -> Limits | None:
+        return find_target(self.target, Options(self.threads, precision=self.precision)).measure_limits()
 
     def compile(self, target: str | None = None) -> Engine:
         source, shapes = self.source, self.shapes

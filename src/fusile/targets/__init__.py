@@ -46,7 +46,7 @@ class Options:
 
 @dataclass(frozen=True)
 class Limits:
-    gflops: float  # in float32
+    gflops: float  # in float32, or on a GPU in the precision that was asked for
     gigabytes_per_second: float  # read from memory
 
     def seconds_for(self, flops: int, bytes_moved: int) -> float:

@@ -28,7 +28,7 @@ _NARROWED_FROM = 1 << 14  # elements; smaller weights stay in cache anyway
 
 def is_depthwise(at: Instruction) -> bool:
     op = unwrapped(at.op)
-    return isinstance(op, Convolution) and op.groups == at.dims[1] != 1 and at.inputs[1].dims[1] == 1
+    return isinstance(op, Convolution) and op.is_depthwise(at.inputs[1].shape)
 
 
 @rule(Anchor)

@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import NamedTuple
 
 from fusile.ir.dims import Size, Symbol, symbols
 from fusile.ir.formulas import compile_formulas
+from fusile.ir.lazy import cached_property
 from fusile.ir.module import Instruction
 from fusile.ops.cache import Append
 from fusile.targets.gpu.compiler import Problem

@@ -2,10 +2,10 @@
 
 import math
 from collections.abc import Sequence
-from functools import cached_property
 
 from fusile.ir.dims import static
 from fusile.ir.dtypes import FLOAT32, finite_range
+from fusile.ir.lazy import cached_property
 from fusile.ir.module import Instruction
 from fusile.ir.shape import Shape
 from fusile.targets.gpu.attention_op import Attention

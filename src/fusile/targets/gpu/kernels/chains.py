@@ -2,9 +2,10 @@
 
 from collections import ChainMap
 from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property
+from functools import partial
 
 from fusile.ir.dtypes import BOOL, INT32, is_float, working_type
+from fusile.ir.lazy import cached_property
 from fusile.ir.module import Instruction
 from fusile.ir.shape import Dims
 from fusile.ops.fused import Fused
@@ -26,17 +27,19 @@ def own_block(k: Kernel, plan: Plan, rows: Sequence[Walk], columns: Sequence[Wal
     return block(k, rows, row, plan.rows, 0), block(k, columns, column, plan.columns, 1)
 
 
+def along_rows(function: str, x: Value, **options: object) -> Value:
+    """One of Triton's reductions or scans. They widen small integers, which this undoes."""
+    return Value(f"{x.call(f'tl.{function}', axis=1, **options)}.to({TYPES[x.dtype]})", x.dtype)
+
+
 def reduce_rows(k: Kernel, combine: Binary, x: Value, width: int) -> Value:
     """One value for each row of a block, in a block of one column."""
     if x.dtype == BOOL:
         return reduce_rows(k, combine, x.to(INT32), width).to(BOOL)
 
-    def by(function: str, x: Value) -> Value:
-        return Value(f"tl.{function}({x}, 1, keep_dims=True).to({TYPES[x.dtype]})", x.dtype)
-
+    by = partial(along_rows, keep_dims=True)
     if isinstance(combine, Mul):  # Triton has a running product, but no whole one
-        running = Value(f"tl.cumprod({x}, 1).to({TYPES[x.dtype]})", x.dtype)
-        return by("sum", k.lanes(width, 1).equals(width - 1).select(running, 0))
+        return by("sum", k.lanes(width, 1).equals(width - 1).select(along_rows("cumprod", x), 0))
     if isinstance(combine, Add):
         return by("sum", x)
     extreme = by("max" if isinstance(combine, Max) else "min", x)

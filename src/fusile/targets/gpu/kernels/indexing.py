@@ -1,11 +1,11 @@
 """Kernels that pick, count and append elements."""
 
 from collections.abc import Sequence
-from functools import cached_property
 from itertools import takewhile
 
 from fusile.ir.dims import Size, maximum
 from fusile.ir.dtypes import INT64
+from fusile.ir.lazy import cached_property
 from fusile.ir.shape import Shape
 from fusile.ops.cache import Append
 from fusile.ops.indexing import Gather, Iota

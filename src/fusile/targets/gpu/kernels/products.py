@@ -2,11 +2,11 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
-from functools import cached_property
 from typing import NamedTuple
 
 from fusile.ir.dims import ceil_divide
 from fusile.ir.dtypes import INT32, working_type
+from fusile.ir.lazy import cached_property
 from fusile.ir.shape import Dims, Shape
 from fusile.ops.matmul import MatMul
 from fusile.ops.window import Convolution

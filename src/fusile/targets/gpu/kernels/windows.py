@@ -1,9 +1,9 @@
 """Kernels that slide a window over each channel by itself: pools and depthwise convolutions."""
 
 from collections.abc import Iterator, Sequence
-from functools import cached_property
 
 from fusile.ir.dtypes import working_type
+from fusile.ir.lazy import cached_property
 from fusile.ops.pointwise import Add
 from fusile.ops.reduce import neutral_element
 from fusile.ops.window import Convolution, MaxPool, SumPool, Windowed
