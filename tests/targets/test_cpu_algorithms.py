@@ -36,3 +36,12 @@ def test_winograd(size, channels, filters, pads, compiled, monkeypatch, rng):
     fusile.passes.run_passes(main, cpu.Target(Options()).passes())
     assert "winograd_convolution" in str(source)
     assert_same(source.evaluate(feeds), expected)
+
+
+@pytest.mark.parametrize("columns", [16, 250, 400, 1000])  # from one panel in a task to six
+@pytest.mark.parametrize("depth", [12, 20, 7])
+def test_a_single_row_takes_few_panels_in_parts(compiled_once, depth, columns, rng):
+    source, weights = program(f"main(x: f32[n, {depth}]):\n pass"), rng.standard_normal((depth, columns), np.float32)
+    source.main.add_instruction(fusile.make_op("matmul"), source.main.parameters["x"], source.main.add_literal(weights))
+    feeds = random_feeds(source, n=1)
+    assert_same(compiled_once(source).run(feeds), [feeds["x"] @ weights])

@@ -1,6 +1,6 @@
 """One wide product in place of several that share their left operand, such as attention's queries, keys and values."""
 
-from itertools import accumulate, pairwise
+from itertools import accumulate, filterfalse, pairwise
 
 import numpy as np
 
@@ -24,9 +24,8 @@ def merge_products(module: Module) -> None:
     module.seal()
     place = {at: index for index, at in enumerate(module)}
     for x in place:
-        siblings = sorted(
-            (at for at in x.readers if at in place and _multiplies_by_weights(at, x)), key=place.__getitem__
-        )
+        products = (at for at in x.readers if at in place and _multiplies_by_weights(at, x))
+        siblings = sorted(filterfalse(_has_other_epilogue, products), key=place.__getitem__)
         if len(siblings) > 1:
             _merge(module, x, siblings)
 
@@ -36,6 +35,13 @@ def _multiplies_by_weights(at: Instruction, x: Instruction) -> bool:
         return False
     weights = at.inputs[1]
     return isinstance(weights.op, Literal) and weights.shape.rank == 2 and len(weights.readers) == 1
+
+
+def _has_other_epilogue(at: Instruction) -> bool:
+    """An activation or a residual would need a kernel of its own after the wide product."""
+    while step := next(filter(None, (_next_step(at, op) for op in _NEUTRAL)), None):
+        at = step[0]
+    return any(isinstance(reader.op, Pointwise) for reader in at.readers)
 
 
 def _merge(module: Module, x: Instruction, ends: list[Instruction]) -> None:

@@ -36,6 +36,7 @@ def cpu_passes(options: Options, isa: Isa, threads: int, choose: Planner) -> lis
         round_to_bytes,
         passes.rewrite_quantization,
         passes.simplify,
+        passes.merge_products,
         *((*narrowing, widen_sums) if (narrowing := options.precision_passes()) else ()),
         merge_scales,
         passes.choose_layouts,

@@ -141,8 +141,10 @@ class BlockedProduct:
 
     def _multiply_row(self, task: Task) -> None:
         k, a = self.k, task.a + self.offsets[(0,)]
-        routine = row_routine(k.isa, a.dtype, task.b.dtype)
-        with k.loop(task.last, start=task.first, step=STREAMS) as panel:
+        spare = max(STREAMS // max(typical(self.column_blocks.longest), 1), 1)
+        parts = next(parts for parts in range(spare, 0, -1) if self.depth % parts == 0)
+        routine = row_routine(k.isa, a.dtype, task.b.dtype, parts)
+        with k.loop(task.last, start=task.first, step=STREAMS // parts) as panel:
             sums, count = self.sums.at(panel - task.first).pointer, task.last - panel
             k.invoke(routine, a, self.depth, count, task.b.at(panel).pointer, sums, self.sums.shape.strides[0])
 

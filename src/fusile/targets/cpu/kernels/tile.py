@@ -128,21 +128,25 @@ def tile_routine(isa: Isa, dtype: DType, stored: DType) -> Code:
 
 
 @cache
-def row_routine(isa: Isa, dtype: DType, stored: DType) -> Code:
-    """One row times up to STREAMS whole panels. Memory sets the pace, and yields more to several streams at once."""
+def row_routine(isa: Isa, dtype: DType, stored: DType, parts: int) -> Code:
+    """One row times a few whole panels, each in `parts` equal parts of the depth.
+
+    Memory sets the pace, and yields more to several streams at once.
+    """
     tile, k = tile_for(isa, dtype), Function(isa)
     a, depth, count = k.pointer_parameter(dtype), k.integer_parameter(), k.integer_parameter()
     panels, sums, sums_step = k.pointer_parameter(stored), k.pointer_parameter(dtype), k.integer_parameter()
-    streams = [(count - 1).at_most(stream) for stream in range(STREAMS)]  # spare ones repeat the last panel
-    cells = [(stream, vector * tile.lanes) for stream in streams for vector in range(tile.vectors)]
-    totals = [k.var(k.constant(0, dtype).splat(tile.lanes)) for _ in cells]
-    with k.loop(depth) as p:
-        factor = a[p]
-        for (stream, column), total in zip(cells, totals, strict=True):
-            line = panels + stream * depth * tile.columns + p * tile.columns
-            total.value = factor.multiply_add((line + column).load(tile.lanes), total.value)
-    for (stream, column), total in zip(cells, totals, strict=True):
-        (sums + (stream * sums_step + column)).store(total.value)
+    taken = [(count - 1).at_most(panel) for panel in range(STREAMS // parts)]  # spare ones repeat the last panel
+    cells = [(panel, vector * tile.lanes) for panel in taken for vector in range(tile.vectors)]
+    totals = [[k.var(k.constant(0, dtype).splat(tile.lanes)) for _ in cells] for _ in range(parts)]
+    with k.loop(length := depth // parts) as p:
+        for part, own in enumerate(totals):
+            factor = (a + part * length)[p]
+            for (panel, column), total in zip(cells, own, strict=True):
+                line = panels + (panel * depth + part * length) * tile.columns + p * tile.columns
+                total.value = factor.multiply_add((line + column).load(tile.lanes), total.value)
+    for (panel, column), first, *others in zip(cells, *totals, strict=True):
+        (sums + (panel * sums_step + column)).store(sum((other.value for other in others), first.value))
     return k.code()
 
 
