@@ -8,6 +8,7 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -15,7 +16,7 @@ import pytest
 
 import fusile
 from fusile import FusileError
-from fusile.runtime import archive, cache, saved
+from fusile.runtime import archive, blocks, cache, saved
 from fusile.targets import cpu
 from fusile.targets.cpu.codegen.isa import host_isa
 from tests.oracle import assert_same, parse_model
@@ -237,3 +238,22 @@ def test_a_read_only_cache_serves_what_it_has(path, monkeypatch, compilations):
 def test_a_cache_that_cannot_be_made_is_done_without(path, monkeypatch):
     monkeypatch.setenv("FUSILE_CACHE_DIR", str(path / "inside a file"))
     assert factor_of(path) == 3
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux maps entries")
+def test_a_large_entry_is_mapped_and_still_checked(folder, monkeypatch, compilations, rng):
+    monkeypatch.setattr(blocks, "_MOSTLY", 0)  # whatever pages this file system has
+    monkeypatch.setattr(archive, "_THREADED_FROM", 0)
+    weights, x = rng.standard_normal((1200, 1000), np.float32), np.eye(2, 1200, dtype=np.float32)
+    model = parse_model("g (float[2, 1200] x) => (float[2, 1000] y) { y = MatMul(x, w) }", weights={"w": weights})
+    engines = [fusile.compile(model) for _ in range(2)]
+    [entry] = folder.glob("*.code")
+    assert str(entry) in Path("/proc/self/maps").read_text() and len(compilations) == 1
+    damaged = bytearray(entry.read_bytes())
+    damaged[len(damaged) // 2] ^= 1
+    entry.unlink()
+    entry.write_bytes(damaged)
+    entry.chmod(0o600)
+    for engine in (*engines, fusile.compile(model)):
+        assert_same(engine.run({"x": x}), [weights[:2]], 0)
+    assert len(compilations) == 2

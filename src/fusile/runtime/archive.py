@@ -30,7 +30,7 @@ import xxhash
 from fusile.errors import FusileError
 from fusile.frontend.wire import LFS_POINTER
 from fusile.ir.dtypes import UINT8, Array
-from fusile.runtime.blocks import aligned_bytes, returnable_bytes
+from fusile.runtime.blocks import HUGE_PAGE, aligned_bytes, mapped_in_huge_pages, returnable_bytes
 
 MAGIC = b"\x89FUSILE\n"
 VERSION = 1
@@ -70,22 +70,35 @@ class Writer:
         self._file = file
         self._blobs: dict[tuple[int, str], int] = {}
         self.sections: dict[str, int] = {}
-        file.write(bytes(_HEADER.size))
+        self._page = bytearray(_HEADER.size)
+
+    def _write(self, data: bytes | memoryview) -> None:
+        """In whole huge pages, which a file system may then cache as such."""
+        rest = memoryview(data)
+        while rest:
+            room = HUGE_PAGE - len(self._page)
+            self._page += rest[:room]
+            rest = rest[room:]
+            if len(self._page) == HUGE_PAGE:
+                self._file.write(self._page)
+                self._page.clear()
 
     def add(self, data: bytes | memoryview) -> int:
         """The blob's number. Equal blobs are stored once."""
         padding, checksum = bytes(_padded(len(data)) - len(data)), xxhash.xxh3_128(data)
         checksum.update(padding)
         if (key := (len(data), checksum.hexdigest())) not in self._blobs:
-            self._file.writelines([data, padding])
+            self._write(data)
+            self._write(padding)
         return self._blobs.setdefault(key, len(self._blobs))
 
+    @property
+    def directory(self) -> bytes:
+        return json.dumps({"blobs": list(self._blobs), "sections": self.sections}).encode()
+
     def finish(self) -> None:
-        directory, start = (
-            json.dumps({"blobs": list(self._blobs), "sections": self.sections}).encode(),
-            self._file.tell(),
-        )
-        self._file.write(directory)
+        directory, start = self.directory, self._file.tell() + len(self._page)
+        self._file.write(self._page + directory)
         self._file.seek(0)
         self._file.write(_HEADER.pack(MAGIC, VERSION, start, xxhash.xxh3_128_digest(directory)))
         self._file.flush()
@@ -94,7 +107,9 @@ class Writer:
 class Archive:
     """It keeps its file open, and so outlives the file's name. Whatever is read is checked."""
 
-    def __init__(self, file: BinaryIO, subject: str) -> None:
+    def __init__(self, file: BinaryIO, subject: str, unchanging: bool = False) -> None:
+        """Only an `unchanging` file may be mapped, since truncating one that is would kill the process."""
+        self._unchanging = unchanging
         weakref.finalize(self, file.close)
         if (length := file.seek(0, os.SEEK_END)) <= _KEPT_IN_MEMORY:
             with file:
@@ -141,6 +156,11 @@ class Archive:
     def read_together(self, blobs: Sequence[int]) -> list[Array]:
         """Into one block, in this order: it can have huge pages, and prefetching runs on into the next blob."""
         ends = list(itertools.accumulate((_padded(self._sizes[blob]) for blob in blobs), initial=0))
+        mappable = self._unchanging and ends[-1] >= _THREADED_FROM
+        if mappable and (whole := mapped_in_huge_pages(self._file.fileno())) is not None:
+            for blob in blobs:
+                self._check(blob, xxhash.xxh3_128(whole.data[self._starts[blob] : self._starts[blob + 1]]))
+            return [whole[self._starts[blob] :][: self._sizes[blob]] for blob in blobs]
         block = aligned_bytes(ends[-1])
         homes = [block[start:end] for start, end in itertools.pairwise(ends)]
         if len(block) < _THREADED_FROM:
@@ -162,7 +182,11 @@ class Archive:
             piece = memory[0 if home is None else done :][: min(size - done, _PIECE)]
             self._read_at(self._starts[blob] + done, piece)
             checksum.update(piece)
+        self._check(blob, checksum)
+
+    def _check(self, blob: int, checksum: xxhash.xxh3_128) -> None:
         if checksum.hexdigest() != self._checksums[blob]:
+            size = _padded(self._sizes[blob])
             raise DamagedFile(self.subject, f"the {size} bytes from {self._starts[blob]} on fail their checksum")
 
     def _read_at(self, position: int, memory: memoryview) -> None:

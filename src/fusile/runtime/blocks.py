@@ -2,15 +2,19 @@
 
 import ctypes
 import mmap
+import re
 import sys
 from contextlib import suppress
+from pathlib import Path
 
 import numpy as np
 
 from fusile.ir.dtypes import UINT8, Array
 
+HUGE_PAGE = 1 << 21  # bytes
 MAPPED_TABLE_BYTES = 1 << 30  # from here on a table is left in its file, so that only the rows in use take memory
 _MAPPED_FROM = 1 << 16  # bytes
+_MOSTLY = 0.8
 
 
 def aligned_bytes(count: int, alignment: int = 128) -> Array:
@@ -29,6 +33,23 @@ def returnable_bytes(count: int) -> Array:
         with suppress(OSError):  # a kernel may have no huge pages
             memory.madvise(mmap.MADV_HUGEPAGE)
     return np.frombuffer(memory, UINT8)
+
+
+def mapped_in_huge_pages(descriptor: int) -> Array | None:
+    """A file's own pages, which take no time to copy. None unless most are huge: small ones slow kernels down."""
+    if sys.platform != "linux":
+        return None
+    with suppress(OSError, LookupError):  # a kernel may have no huge pages for files
+        before, memory = _huge_file_bytes(), mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ)
+        memory.madvise(mmap.MADV_HUGEPAGE)
+        memory[::HUGE_PAGE]  # a read maps the page
+        if _huge_file_bytes() - before >= _MOSTLY * len(memory):
+            return np.frombuffer(memory, UINT8)
+    return None
+
+
+def _huge_file_bytes() -> int:
+    return int(re.findall(r"FilePmdMapped:\s*(\d+) kB", Path("/proc/self/smaps_rollup").read_text())[0]) << 10
 
 
 def return_freed_memory() -> None:

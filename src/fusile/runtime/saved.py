@@ -140,9 +140,8 @@ def write_source(writer: Writer, source: Source, inputs: Sequence[TensorInfo]) -
 
 
 def fingerprint(value: Any) -> str:
-    writer = Writer(memory := io.BytesIO())
-    write_section(writer, "", value)
-    return xxhash.xxh3_128_hexdigest(memory.getvalue())
+    write_section(writer := Writer(io.BytesIO()), "", value)
+    return xxhash.xxh3_128_hexdigest(writer.directory)
 
 
 @cache

@@ -59,7 +59,7 @@ class Store:
             if _is_private(os.fstat(file.fileno())):
                 with suppress(OSError):  # a read-only cache still serves
                     os.utime(path, ns=(time.time_ns(),) * 2)  # finer than the file system's own clock
-                return Archive(file, f"The cache's entry {str(path)!r}")
+                return Archive(file, f"The cache's entry {str(path)!r}", unchanging=True)
             file.close()
         return None
 
