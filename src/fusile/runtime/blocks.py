@@ -15,6 +15,7 @@ HUGE_PAGE = 1 << 21  # bytes
 MAPPED_TABLE_BYTES = 1 << 30  # from here on a table is left in its file, so that only the rows in use take memory
 _MAPPED_FROM = 1 << 16  # bytes
 _MOSTLY = 0.8
+_MOST_CHURN = 31 << 20  # bytes; glibc ignores a block of more than 32 MiB
 
 
 def aligned_bytes(count: int, alignment: int = 128) -> Array:
@@ -50,6 +51,15 @@ def mapped_in_huge_pages(descriptor: int) -> Array | None:
 
 def _huge_file_bytes() -> int:
     return int(re.findall(r"FilePmdMapped:\s*(\d+) kB", Path("/proc/self/smaps_rollup").read_text())[0]) << 10
+
+
+def expect_churn(count: int) -> None:
+    """Each call will allocate this many bytes, and its caller free them.
+
+    glibc would return them to the system each time, and every page would fault again. It stops doing so for amounts up
+    to the largest block that has been freed (see mallopt(3)), so this frees one, untouched.
+    """
+    np.empty(min(count, _MOST_CHURN), UINT8)
 
 
 def return_freed_memory() -> None:

@@ -10,13 +10,14 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import numpy as np
 
 from fusile.ir.builtins import Allocate, Buffer, OutputParameter
-from fusile.ir.dims import Symbol, static
+from fusile.ir.dims import Symbol, static, value_of
 from fusile.ir.evaluate import check_guards, check_room, compute, fresh_copy
 from fusile.ir.guards import Guard
 from fusile.ir.module import Instruction, Module
 from fusile.ir.op import Op
 from fusile.ir.shape import Shape
 from fusile.ops.cache import Append
+from fusile.runtime.blocks import expect_churn
 from fusile.runtime.executable import Event, Tracer
 from fusile.targets.cpu.codegen.kernel import FRAME_REGIONS
 from fusile.targets.cpu.shortcut import Shortcut
@@ -45,6 +46,8 @@ class Binding:
         self.bytes = 0
         for buffer, copies in executable.footprint:
             self.bytes = check_room(buffer, sizes, copies, beside=self.bytes)
+        results = ((at.shape, copies) for at, copies in executable.footprint if isinstance(at.op, OutputParameter))
+        expect_churn(sum(value_of(shape.bytes, sizes) * copies for shape, copies in results))
         self.shortcut = executable.plain and Shortcut(executable.plain, sizes)
 
     def __call__(self, arguments: Sequence[Any], tracer: Tracer | None = None) -> list[Any]:
