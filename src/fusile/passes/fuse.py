@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 
 from fusile.ir.builtins import Literal
 from fusile.ir.module import Instruction, Module
+from fusile.ir.op import Op
 from fusile.ir.shape import Dims, Order
 from fusile.ops.fused import Fused
 from fusile.ops.matmul import Anchor
@@ -137,15 +138,20 @@ def fused(group: Sequence[Instruction]) -> Instruction:
     outside = dict.fromkeys(operand for at in group for operand in at.inputs if operand not in group)
     scalars = [x for x in outside if isinstance(x.op, Literal) and x.op.data.size == 1]
     scalars = [x for x in scalars if not (anchored and x in first.inputs)]
-    operands = [x for x in outside if x not in scalars]
-    body = Module()
-    inner = {x: body.add_parameter(f"p{index}", x.shape.as_standard()) for index, x in enumerate(operands)}
-    for at in (*scalars, *group):
-        inner[at] = body.insert(at.op(*(inner[operand] for operand in at.inputs)))
-    body.seal()
     order = first.shape.order if anchored else None
     if any(isinstance(at.op, Reduce | Layout | Contiguous) for at in group):
         order = last.shape.order
-    result = Fused(body, order)(*operands)
-    result.origins = tuple(dict.fromkeys(origin for at in group for origin in at.origins))
+    return enclosed([*scalars, *group], lambda body: Fused(body, order))
+
+
+def enclosed(members: Sequence[Instruction], operator: Callable[[Module], Op]) -> Instruction:
+    """An instruction of the operator whose body is `members`. What they read from outside becomes its operands."""
+    operands = list(dict.fromkeys(x for at in members for x in at.inputs if x not in members))
+    body = Module()
+    inner = {x: body.add_parameter(f"p{index}", x.shape.as_standard()) for index, x in enumerate(operands)}
+    for at in members:
+        inner[at] = body.insert(at.op(*(inner[x] for x in at.inputs)))
+    body.seal()
+    result = operator(body)(*operands)
+    result.origins = tuple(dict.fromkeys(origin for at in members if at.inputs for origin in at.origins))
     return result

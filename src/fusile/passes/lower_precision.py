@@ -27,7 +27,9 @@ from fusile.passes.runner import takes_module
 
 
 @takes_module
-def lower_precision(module: Module, dtype: DTypeLike, chosen: Callable[[Instruction], bool] = lambda at: True) -> None:
+def lower_precision(
+    module: Module, dtype: DTypeLike = FLOAT16, chosen: Callable[[Instruction], bool] = lambda at: True
+) -> None:
     """Narrows the float32 products and convolutions that are `chosen`. Inputs and outputs keep their types.
 
     It works best after `simplify`, which folds batch norms while the weights are still float32.

@@ -9,6 +9,7 @@ from fusile.ir.builtins import Literal
 from fusile.ir.module import Instruction, Module
 from fusile.ops.fused import Fused
 from fusile.ops.reduce import Reduce
+from fusile.passes.fuse import enclosed
 from fusile.passes.rewriting import rewrite, rule
 from fusile.targets.cpu.attention_op import Attention
 from fusile.targets.cpu.packed_ops import BlockedMatMul
@@ -51,20 +52,8 @@ def _attend(last: Instruction) -> Instruction | None:
         alike = (first.dims, first.dtype) == (middle.dims, middle.dtype) and first.dims[:-1] == last.dims[:-1]
         # Weights would have to be read again for each strip.
         if alike and not any(isinstance(each.right.op, Literal) for each in (scoring, mixing)):
-            return _joined([first, middle, last])
+            return enclosed([first, middle, last], lambda body: Attention(body, last.shape.order))
     return None
-
-
-def _joined(stages: list[Instruction]) -> Instruction:
-    body = Module()
-    operands = list(dict.fromkeys(x for at in stages for x in at.inputs if x not in stages))
-    inner = {x: body.add_parameter(f"p{index}", x.shape.as_standard()) for index, x in enumerate(operands)}
-    for at in stages:
-        inner[at] = body.insert(at.op(*(inner[x] for x in at.inputs)))
-    body.seal()
-    joined = Attention(body, stages[-1].shape.order)(*operands)
-    joined.origins = tuple(dict.fromkeys(origin for at in stages for origin in at.origins))
-    return joined
 
 
 def fuse_attention(module: Module) -> None:

@@ -10,6 +10,7 @@ class Arch:
     warp_size: int
     processors: int
     shared_bytes: int  # the most that one program may use
+    card: int = 0  # a compiled kernel is loaded on one card, so each needs its own
 
     @property
     def interpreted(self) -> bool:

@@ -2,6 +2,7 @@
 
 import ctypes
 import statistics
+import threading
 import timeit
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -26,6 +27,7 @@ Work = Callable[[], None]
 
 _TORCH_TYPES = {dtype: getattr(torch, dtype.name) for dtype in TYPES}
 _NUMPY_TYPES = {theirs: ours for ours, theirs in _TORCH_TYPES.items()}
+_CAPTURING = threading.Lock()  # PyTorch's streams come from a pool, so devices may share one
 _GRAIN = 64  # bytes; any type divides it
 
 
@@ -75,7 +77,14 @@ class Device:
         self._place = torch.device("cuda", torch.cuda.current_device())
         card, driver = torch.cuda.get_device_properties(self._place), triton.runtime.driver.active
         kind, shared = driver.get_current_target(), driver.utils.get_device_properties(self._place.index)
-        self.arch = Arch(kind.backend, kind.arch, kind.warp_size, card.multi_processor_count, shared["max_shared_mem"])
+        self.arch = Arch(
+            kind.backend,
+            kind.arch,
+            kind.warp_size,
+            card.multi_processor_count,
+            shared["max_shared_mem"],
+            self._place.index,
+        )
         self.name, self._cache_bytes = card.name, card.L2_cache_size
         self._capturing = torch.cuda.Stream(self._place)
 
@@ -161,8 +170,10 @@ class Device:
         if not self._is_gpu:
             return work
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.stream(self._capturing):
-            graph.capture_begin(capture_error_mode="thread_local")
+        with _CAPTURING, torch.inference_mode(False), torch.cuda.stream(self._capturing):
+            graph.capture_begin(
+                capture_error_mode="relaxed"
+            )  # or the garbage collector, freeing a graph, would spoil it
             try:
                 work()
             finally:
