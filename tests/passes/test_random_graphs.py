@@ -111,7 +111,7 @@ def test_any_pass_may_follow_those_that_share_memory(late, earlier):
         feeds = random_feeds(source, seed)
         expected = source.evaluate(feeds)
         passes.run_passes(source.main, [getattr(passes, name) for name in (*late.split(), earlier)], validate=True)
-        assert_same(source.evaluate(feeds), expected, 1e-4)
+        assert_same(source.evaluate(feeds), expected, 1e-2 if earlier == "lower_precision" else 1e-4)  # it is lossy
 
 
 @pytest.mark.parametrize("seed", [171, 381])
