@@ -26,15 +26,16 @@ def exp(x: Value) -> Value:
     if x.dtype != FLOAT32:
         return x.libm("exp")
     x = x.at_least(-87.4).at_most(88.9)
-    # Adding 1.5 * 2**23 rounds to an integer, and leaves it in the low bits.
-    shifted = x.multiply_add(1 / math.log(2), 1.5 * 2**_MANTISSA_BITS)
-    exponent = shifted - 1.5 * 2**_MANTISSA_BITS
+    # Adding 1.5 * 2**23 rounds to an integer, and leaves it in the low bits, here with its bias.
+    rounder = 1.5 * 2**_MANTISSA_BITS + (_EXPONENT_BIAS - 1)
+    shifted = x.multiply_add(1 / math.log(2), rounder)
+    exponent = shifted - rounder
     rest = exponent.multiply_add(-_LN2_LOW, exponent.multiply_add(-_LN2_HIGH, x))
     # Twice the series times half the power, because 2**128 has no float32.
     series = _polynomial(
         rest, [2 * c for c in (1, 1, 0.500000001, 0.16666577, 0.0416664649, 0.00836318311, 0.00139336541)]
     )
-    return series * ((shifted.bitcast(INT32) + (_EXPONENT_BIAS - 1)) << _MANTISSA_BITS).bitcast(FLOAT32)
+    return series * (shifted.bitcast(INT32) << _MANTISSA_BITS).bitcast(FLOAT32)
 
 
 def log(x: Value) -> Value:

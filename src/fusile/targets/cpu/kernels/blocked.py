@@ -201,7 +201,7 @@ class BlockedProduct:
             ]
             with k.when(applies), k.loop(rows // tile.rows) as number:
                 row = number * tile.rows
-                self._warm(task, row + tile.rows, column)
+                self._warm(task, row + tile.rows, tile.rows, column)
                 offsets = [self.offsets[(row + step,)] for step in range(tile.rows)]
                 if len(self.row_dims) == 1:  # one register then addresses all rows
                     offsets = [offsets[0] + self.row_strides[0] * step for step in range(tile.rows)]
@@ -211,13 +211,13 @@ class BlockedProduct:
                         with k.masked(mask):
                             task.result[*index, Lanes(column + start, tile.lanes)] = total
 
-    def _warm(self, task: Task, row: Value, column: Value) -> None:
-        """Prefetches a tile's lines of the result and of residuals, so that its epilogue does not wait for them."""
+    def _warm(self, task: Task, row: Value, rows: int, column: Value) -> None:
+        """Prefetches a panel's width of the result and of residuals, so that the epilogue does not wait for them."""
         for x in task.result.tensors:
             if len(x.dims) == 2 and x.shape.strides[0] != 0 and x.shape.strides[1] == 1:
                 corner = x.at(task.first_row + row, column).pointer
                 for step, line in itertools.product(
-                    range(self.tile.rows), range(0, self.tile.columns, CACHE_LINE // x.dtype.itemsize)
+                    range(rows), range(0, self.tile.columns, CACHE_LINE // x.dtype.itemsize)
                 ):
                     (corner + (x.shape.strides[0] * step + line)).prefetch()
 
@@ -227,6 +227,7 @@ class BlockedProduct:
         with k.loop(task.rows, start=start) as row:
             index = k.unravel(task.first_row + row, self.result_rows)
             for columns in k.vector_loop(self.columns, width, first, last):
+                self._warm(task, row + self.tile.rows, 1, columns.start)
                 with k.masked(None):
                     total = self.sums[columns.start // width - task.first, row, Lanes(k.index(0), width)]
                 task.result[*index, columns] = total
