@@ -127,6 +127,8 @@ PRODUCTS = {
     "plain": "main(a: f32[m, k], b: f32[k, n]):\n return matmul(a, b)",
     "epilogue": """main(a: f32[2, m, k], b: f32[k, n], bias: f32[n], skip: f32[2, m, n], row: f32[m, 1]):
         return less(add(erf(add(matmul(a, b), bias)), neg(skip)), row), sigmoid(matmul(neg(a), b))""",
+    "broadcast": """main(a: f32[m, k], b: f32[k, n], one: f32[1, 1]):
+        return matmul(broadcast(one, dims=[m, k]), b), matmul(a, broadcast(one, dims=[k, n]))""",
     "stacks": "main(a: f32[2, 1, m, k], b: f32[3, k, n]):\n return matmul(a, b)",
     "transposed": """main(a: f32[k, m], b: f32[n, k]):
         return transpose(matmul(transpose(a, order=[1, 0]), transpose(b, order=[1, 0])), order=[1, 0])""",
@@ -165,6 +167,7 @@ WINDOWS = {
     "deep": ("[1, 150, 5, 4]", "[70, 150, 3, 3]", "pads=[1, 1, 1, 1]"),
     "one channel": ("[n, 1, h, w]", "[5, 1, 3, 3]", "pads=[1, 1, 1, 1]"),
     "one column": ("[n, 6, h, 1]", "[5, 6, 3, 3]", "pads=[1, 1, 1, 1]"),
+    "one pixel": ("[2, 3, 1, 1]", "[3, 1, 3, 3]", "groups=3, pads=[1, 1, 1, 1]"),
     "grouped": ("[n, 6, h, w]", "[15, 2, 3, 3]", "groups=3, pads=[1, 1, 1, 1]"),
     "multiplier": ("[n, 3, h, w]", "[6, 1, 2, 2]", "groups=3, pads=[1, 1, 0, 0]"),
     "depthwise": ("[n, 19, h, w]", "[19, 1, 3, 3]", "groups=19, pads=[1, 1, 1, 1]"),

@@ -79,7 +79,7 @@ class Tensor:
         """A span along which the tensor is broadcast leaves it as it is, so that less is read."""
         k, tensor = self.kernel, self
         for span in spans:
-            runs = self._runs(span.path) or [(2, 1)]  # a block on a single place still has its length
+            runs = self._runs(span.path)
             for (_, stride), at in zip(runs, k.unflattened(span.position, [size for size, _ in runs]), strict=True):
                 if stride != 0:
                     tensor = tensor.moved(at * k.index(stride))
@@ -87,9 +87,16 @@ class Tensor:
                 tensor = tensor.masked(span.inside)
         return tensor
 
+    def summed_along(self, span: Span) -> Tensor:
+        """`at`, with zeros past the span's end even where the tensor is broadcast."""
+        if any(stride != 0 for _, stride in self._runs(span.path)):
+            return self.at(span)
+        return self.moved(span.position * 0).masked(span.inside)
+
     def _runs(self, path: Sequence[Walk]) -> list[tuple[Size, Size]]:
         strides = [self.shape.strides[walk.axis] * walk.step for walk in path]
-        return Shape(self.shape.dtype, [walk.places for walk in path], strides).runs()
+        runs = Shape(self.shape.dtype, [walk.places for walk in path], strides).runs()
+        return runs or [(2, 1)]  # a block on a single place still has its length
 
     def settled(self) -> Tensor:
         """With its address worked out here, before a loop."""

@@ -60,8 +60,8 @@ class OnlineSoftmax(Writer):
         stack, rows = Span(self.stack.own, matrix), block(k, self.stack.rows, row, plan.rows, 0)
         across, down = block(k, [Walk(last, depth)], 0, deep, 1), block(k, [Walk(last - 1, depth)], 0, deep, 0)
         columns = block(k, [Walk(last, width)], 0, wide, 1)
-        query = queries.at(stack, rows, across).masked(across.inside).load_raw().spread(plan.rows, deep)
-        keys = keys.at(stack.along(self.stack.right), down).masked(down.inside).settled()
+        query = queries.at(stack, rows).summed_along(across).load_raw().spread(plan.rows, deep)
+        keys = keys.at(stack.along(self.stack.right)).summed_along(down).settled()
         values = values.at(stack.along(self.stack.right), columns).settled()
         zero = constant(0, FLOAT32)
         peak = k.variable(constant(finite_range(FLOAT32)[0], FLOAT32).spread(plan.rows, 1), "peak")
@@ -74,7 +74,7 @@ class OnlineSoftmax(Writer):
         with k.loop(0, k.index(tiles([Walk(last, key_count)], plan.columns))) as step:
             along, beside = some_keys(step, 1), some_keys(step, 0)
             key = keys.at(along).load_raw().spread(deep, plan.columns)
-            value = values.at(beside).masked(beside.inside).load_raw().spread(plan.columns, wide)
+            value = values.summed_along(beside).load_raw().spread(plan.columns, wide)
             scores = score_chain.at(stack, rows, along)(
                 k.multiply_add(query, key, zero.spread(plan.rows, plan.columns))
             )

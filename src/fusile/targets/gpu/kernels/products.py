@@ -136,7 +136,7 @@ class MatrixProduct(Product):
         def blocks_at(step: Index) -> tuple[Tensor, Tensor]:
             across = block(k, [depth], step, plan.depth, 1)
             down = block(k, [depth._replace(axis=len(dims) - 2)], step, plan.depth, 0)
-            return a.at(across).masked(across.inside), b.at(down).masked(down.inside)
+            return a.summed_along(across), b.summed_along(down)
 
         return blocks_at
 
@@ -166,7 +166,7 @@ class ImplicitProduct(Product):
             else:
                 across = block(k, self.paths.depth, step, plan.depth, 1)
                 tap, channel = k.unflattened(across.position, [extent(window), channels.places])
-                under = image.under(Span(window, tap)).at(Span([channels], channel)).masked(across.inside)
-            return under, b.at(down).masked(down.inside)
+                under = image.under(Span(window, tap)).summed_along(Span([channels], channel, across.inside))
+            return under, b.summed_along(down)
 
         return blocks_at

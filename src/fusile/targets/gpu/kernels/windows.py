@@ -29,8 +29,9 @@ class Sliding:
         before = sum(pad * stride for pad, stride in zip(op.pads[:rank], x.shape.strides[2:], strict=True))
         self.op, self.x = op, x.at(pixels.along([batch, *strided])).moved(k.index(-before)).settled()
         places = k.unflattened(pixels.position, [walk.places for walk in pixels.path])[1:]
+        nought = k.typed(pixels.position) * 0  # makes a block even of an axis with one place
         self.corners = {
-            axis: k.let(k.typed(places[axis] * op.strides[axis] - k.index(op.pads[axis])), "corner")
+            axis: k.let(nought + places[axis] * op.strides[axis] - k.index(op.pads[axis]), "corner")
             for axis in range(rank)
             if any(pad != 0 for pad in op.pads[axis::rank])
         }
