@@ -113,7 +113,8 @@ class Device:
     def view(self, memory: Memory, offset: int, shape: Shape) -> DeviceTensor:
         typed = memory.view(_TORCH_TYPES[shape.dtype])
         start = offset // shape.dtype.itemsize if shape.elements else 0
-        return DeviceTensor(typed.as_strided(all_static(shape.dims), all_static(shape.strides), start))
+        strides = [abs(stride) for stride in all_static(shape.strides)]  # a reversed axis of size 1 counts as packed
+        return DeviceTensor(typed.as_strided(all_static(shape.dims), strides, start))
 
     def pointer(self, memory: Memory, offset: int, dtype: DType) -> object:
         """A kernel's argument. The interpreter wants a tensor, for its type."""
