@@ -49,7 +49,7 @@ def compiled(code: Code, arch: Arch) -> Any:
     signature = {pointer.name: f"*{_type_name(pointer.dtype)}" for pointer in code.pointers}
     signature |= dict.fromkeys(code.sizes, _type_name(code.index_type))
     aligned = {(index,): [["tt.divisibility", 16]] for index, pointer in enumerate(code.pointers) if pointer.aligned}
-    options = {"num_warps": code.warps, "num_stages": code.stages}
+    options = {"num_warps": code.warps, "num_stages": code.stages, "enable_fp_fusion": True}
     if arch.backend == "cuda":
         options |= {"launch_pdl": arch.overlaps_launches, "enable_reflect_ftz": False}
     source = ASTSource(_function(code, libdevice), signature, attrs=aligned)
