@@ -88,6 +88,12 @@ def test_float32_is_rounded_only_on_request(arch, name, precision):
     assert any(mark in kernel.asm[language] for _, kernel in kernels) == (precision == "tf32")
 
 
+@pytest.mark.parametrize("precision", [None, "fp16"])
+def test_attention_with_the_longest_heads_fits(arch, precision):
+    text = "main(q: f32[8, m, 256], k: f32[8, 256, b], v: f32[8, b, 256]):\n return matmul(softmax(matmul(q, k)), v)"
+    assert "OnlineSoftmax" in [type(writer).__name__ for writer, _ in kernels_of(program(text), arch, precision)]
+
+
 def test_every_other_family(arch):
     writers = {type(writer) for text in OTHERS.values() for writer, _ in kernels_of(program(text), arch)}
     assert {writer.__name__ for writer in set(WRITERS.values()) - writers} == {"ImplicitProduct", "OnlineSoftmax"}

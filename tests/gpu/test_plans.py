@@ -58,6 +58,14 @@ def test_attention_is_one_kernel(repeat, precision, monkeypatch, kernels_of):
     assert "tiled_attention" in kernels and "matmul" not in kernels
 
 
+@pytest.mark.parametrize(("dtype", "precision"), [("f32", "fp16"), ("f16", None), ("bf16", None)])
+def test_attention_with_no_mask_is_one_kernel_in_16_bits(dtype, precision, kernels_of):
+    source = program(f"main(q: {dtype}[2, 8, 8], v: {dtype}[2, 8, 5]):\n return matmul(softmax(matmul(q, q)), v)")
+    engine, feeds = compile_for_gpu(source, precision=precision), random_feeds(source)
+    assert_same(engine.run(feeds), source.evaluate(feeds), 4e-2 if dtype == "bf16" else 5e-3)
+    assert [name for name in kernels_of(engine, feeds) if name != "convert"] == ["tiled_attention"]
+
+
 SOFTMAXES = {
     "plain": "softmax(s)",
     "guarded": "div(powers, max(reduce_sum(powers, axes=[1]), literal(f32[()](1))))",

@@ -62,7 +62,8 @@ def lower_precision(
             if at.module and at.op == Convert(narrow) and at not in own:
                 _store_only_narrow(module, at)
     for at in module:
-        if at.op == Convert(FLOAT32) and at.inputs[0].dtype == narrow and at not in own:
+        widens = at.op == Convert(FLOAT32) and at.inputs[0].dtype == narrow and at not in own
+        if widens and not isinstance(at.inputs[0].op, Contraction):  # which does it in its epilogue
             for reader in list(at.readers)[1:]:  # each widens for itself, so that this fuses into it
                 _read_widened(module, reader, at, at.inputs[0])
 

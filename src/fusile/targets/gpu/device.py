@@ -172,9 +172,7 @@ class Device:
             return work
         graph = torch.cuda.CUDAGraph()
         with _CAPTURING, torch.inference_mode(False), torch.cuda.stream(self._capturing):
-            graph.capture_begin(
-                capture_error_mode="relaxed"
-            )  # or the garbage collector, freeing a graph, would spoil it
+            graph.capture_begin(capture_error_mode="relaxed")  # the garbage collector may free a graph meanwhile
             try:
                 work()
             finally:
