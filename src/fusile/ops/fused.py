@@ -36,6 +36,13 @@ class Fused(Op, name="fused"):
     body: Module
     order: Order | None = None
 
+    @staticmethod
+    def of(op: Op, operands: Iterable[Shape]) -> "Fused":
+        """A body of one operator, which the kernels for fused ones can then write."""
+        body = Module()
+        body.add_instruction(op, *(body.add_parameter(f"p{index}", shape) for index, shape in enumerate(operands)))
+        return Fused(body)
+
     @cached_property
     def anchor(self) -> Instruction | None:
         return next((instruction for instruction in self.body if isinstance(instruction.op, Anchor)), None)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from fusile.ir.dims import Size, maximum, symbols, value_of
 from fusile.ir.dtypes import INT32, INT64, DType
-from fusile.ir.module import Instruction, Module
+from fusile.ir.module import Instruction
 from fusile.ir.op import Op
 from fusile.ir.shape import Shape
 from fusile.ops.fused import Fused
@@ -62,7 +62,7 @@ class Problem:
     def __init__(self, op: Op, arguments: Sequence[Argument], arch: Arch, tf32: bool) -> None:
         self.arguments, self.arch, self.tf32 = arguments, arch, tf32
         result, *operands = shapes = [argument.shape for argument in arguments]
-        self.op = _as_fused(op, operands) if isinstance(op, Anchor | Pointwise | Reduce) else op
+        self.op = Fused.of(op, operands) if isinstance(op, Anchor | Pointwise | Reduce) else op
         self.anchor = self.op.anchor if isinstance(self.op, Fused) else None
         self._spans = [reach(shape) for shape in shapes]
         self.symbols = op.symbols.union(symbols(*self._spans), *(shape.symbols for shape in shapes))
@@ -104,9 +104,3 @@ def reach(shape: Shape) -> Size:
     """No element lies further from the first, in either direction, than this many."""
     steps = [(dim - 1) * stride for dim, stride in zip(shape.dims, shape.strides, strict=True)]
     return sum(maximum(step, -step) for step in steps) + 1
-
-
-def _as_fused(op: Op, operands: Sequence[Shape]) -> Fused:
-    body = Module()
-    body.add_instruction(op, *(body.add_parameter(f"p{index}", shape) for index, shape in enumerate(operands)))
-    return Fused(body)

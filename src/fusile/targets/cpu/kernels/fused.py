@@ -1,6 +1,6 @@
 """Writing the kernel of any operator, fused or not."""
 
-from fusile.ir.module import Module, ancestors
+from fusile.ir.module import ancestors
 from fusile.ir.op import Op
 from fusile.ops.fused import Fused
 from fusile.ops.matmul import Anchor
@@ -15,9 +15,7 @@ from fusile.targets.cpu.kernels.registry import kernel, writer_for
 
 def write_any(k: Kernel, op: Op, result: Tensor, *operands: Tensor) -> None:
     if isinstance(op, Anchor | Pointwise | Reduce):
-        body = Module()
-        body.add_instruction(op, *(body.add_parameter(f"p{index}", x.shape) for index, x in enumerate(operands)))
-        op = Fused(body)
+        op = Fused.of(op, (x.shape for x in operands))
     writer_for(op)(k, op, result, *operands)
 
 
