@@ -15,8 +15,8 @@ import onnx
 
 from fusile import FusileError
 from fusile.api import open_source
-from fusile.frontend import importer, reader  # noqa: F401 (loading `importer` fills IMPORTERS)
-from fusile.frontend.registry import IMPORTERS, find_importer
+from fusile.frontends.onnx import importer, reader  # noqa: F401 (loading `importer` fills IMPORTERS)
+from fusile.frontends.onnx.registry import IMPORTERS, find_importer
 from fusile.ir.inputs import checked_inputs
 from fusile.ir.module import Module
 from fusile.ir.op import ControlOp

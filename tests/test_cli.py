@@ -12,8 +12,8 @@ from click.testing import CliRunner
 
 from fusile import passes
 from fusile.cli import main
-from fusile.frontend import reader
-from fusile.frontend.registry import IMPORTERS
+from fusile.frontends.onnx import reader
+from fusile.frontends.onnx.registry import IMPORTERS
 from fusile.ops import pointwise
 from fusile.targets.cpu.compiler import write_kernel
 from fusile.targets.cpu.kernels.pointwise import EMITTERS

@@ -127,7 +127,7 @@ def open_cached(model: "OnnxModel | Program", outputs: Sequence[str] | None = No
     elif isinstance(model, bytes):
         content = model
     elif not isinstance(model, Program) and Store.of_user():
-        from fusile.frontend.reader import serialized
+        from fusile.frontends.onnx.reader import serialized
 
         if data := serialized(model):  # only to recognize it by
             return cached_source(data, outputs, lambda _, opening: _read(outputs, model, opening))
@@ -137,8 +137,8 @@ def open_cached(model: "OnnxModel | Program", outputs: Sequence[str] | None = No
 
 
 def _read(outputs: Sequence[str] | None, model: object, opening: Callable[[Path], None]) -> OnnxSource:
-    from fusile.frontend.importer import check_supported
-    from fusile.frontend.reader import read_model
+    from fusile.frontends.onnx.importer import check_supported
+    from fusile.frontends.onnx.reader import read_model
 
     source = OnnxSource(read_model(model, opening), outputs)
     check_supported(source.model)

@@ -6,7 +6,7 @@ import onnx
 import pytest
 from google.protobuf.message import DecodeError
 
-from fusile.frontend.wire import parse_model
+from fusile.frontends.onnx.wire import parse_model
 from tests.networks import bert
 
 

@@ -9,7 +9,7 @@ import pytest
 
 import fusile
 from fusile import Dim, FusileError, Shape
-from fusile.frontend import limits
+from fusile.frontends.onnx import limits
 from fusile.ir import capacity
 from tests.oracle import assert_agrees, parse_model
 from tests.programs import program

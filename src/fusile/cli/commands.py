@@ -129,7 +129,7 @@ def verify(job: Job, against: str, tolerance: float | None, bisect: bool, as_jso
 @json_option
 def inspect(model: str, as_json: bool) -> None:
     """List a model's inputs, outputs and operators, and whatever is unsupported."""
-    from fusile.frontend.reader import read_model
+    from fusile.frontends.onnx.reader import read_model
     from fusile.tools.summary import summarize, summarize_saved
 
     _, report = read_local(

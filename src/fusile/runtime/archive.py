@@ -28,7 +28,7 @@ import numpy as np
 import xxhash
 
 from fusile.errors import FusileError
-from fusile.frontend.wire import LFS_POINTER
+from fusile.frontends.onnx.wire import LFS_POINTER
 from fusile.ir.dtypes import UINT8, Array
 from fusile.runtime.blocks import HUGE_PAGE, aligned_bytes, mapped_in_huge_pages, returnable_bytes
 

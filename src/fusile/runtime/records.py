@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 
 from fusile.errors import FusileError
-from fusile.frontend.graph import AttributeReference, Function, Graph, Model, Node
+from fusile.frontends.onnx.graph import AttributeReference, Function, Graph, Model, Node
 from fusile.ir.dims import Call, Expr, Symbol, polynomial
 from fusile.ir.dtypes import STRING, UINT8, Array, as_dtype
 from fusile.ir.guards import Guard

@@ -24,7 +24,7 @@ from typing import Any, BinaryIO
 import xxhash
 
 from fusile.errors import FusileError
-from fusile.frontend.graph import Model
+from fusile.frontends.onnx.graph import Model
 from fusile.ir.inputs import TensorInfo
 from fusile.ir.module import Module
 from fusile.ir.op import Op, leaves

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any, Protocol
 
 from fusile.errors import FusileError
-from fusile.frontend.graph import Model
+from fusile.frontends.onnx.graph import Model
 from fusile.ir.builtins import Parameter
 from fusile.ir.dims import Dim
 from fusile.ir.dtypes import STRING
@@ -47,7 +47,7 @@ class OnnxSource:
         self.outline: Model | None = replace(model, graph=replace(graph, nodes=(), weights={}), functions={})
 
     def build(self, inputs: Sequence[TensorInfo], pinned: Mapping[str, int], example: Sequence[Any] | None) -> Program:
-        from fusile.frontend.importer import import_model
+        from fusile.frontends.onnx.importer import import_model
 
         return import_model(self.model, inputs, pinned, example)
 

@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
-from fusile.frontend.graph import Model
-from fusile.frontend.importer import unsupported_operators
+from fusile.frontends.onnx.graph import Model
+from fusile.frontends.onnx.importer import unsupported_operators
 from fusile.ir.builtins import Literal, Parameter, Return
 from fusile.ir.inputs import TensorInfo
 from fusile.runtime.saved import SavedSource

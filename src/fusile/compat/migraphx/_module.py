@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import ArrayLike
 
+from fusile.builder.value import Value
 from fusile.compat.migraphx import _operators, _shape
 from fusile.compat.migraphx._argument import argument
 from fusile.compat.migraphx._shape import native_shape
 from fusile.errors import FusileError
-from fusile.frontend.value import Value
 from fusile.ir.module import Instruction, Module
 from fusile.ir.shape import TupleShape
 from fusile.ops.control import Branch

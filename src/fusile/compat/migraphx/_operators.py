@@ -6,9 +6,9 @@ from enum import IntEnum
 from functools import partial
 from typing import Any
 
+from fusile.builder.value import Value, constant
 from fusile.compat.migraphx._shape import element_type, native_shape, shape
-from fusile.frontend.graph import Graph, Model, Node
-from fusile.frontend.value import Value, constant
+from fusile.frontends.onnx.graph import Graph, Model, Node
 from fusile.ir.builtins import Allocate, Element
 from fusile.ir.dtypes import STRING
 from fusile.ir.inputs import TensorInfo, UnrankedShape
@@ -35,7 +35,7 @@ def _own(op: Op) -> Builder:
 
 def _node(kind: str, **attributes: Any) -> Builder:
     def build(module: Module, operands: Sequence[Value]) -> Value:
-        from fusile.frontend.importer import Scope
+        from fusile.frontends.onnx.importer import Scope
 
         result, *inputs = (TensorInfo(str(next(_NUMBERS)), UnrankedShape(STRING)) for _ in range(len(operands) + 1))
         node = Node("", kind, kind, tuple(name for name, _ in inputs), (result.name,), attributes)

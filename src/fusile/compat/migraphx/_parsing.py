@@ -10,7 +10,7 @@ from typing import Any
 from fusile.compat.migraphx._program import program
 from fusile.compat.migraphx._shape import DynamicDimension, as_size
 from fusile.errors import FusileError
-from fusile.frontend.graph import Model
+from fusile.frontends.onnx.graph import Model
 from fusile.ir.dims import Dim, Size
 from fusile.ir.inputs import TensorInfo, UnrankedShape
 from fusile.ir.shape import Shape
@@ -53,20 +53,20 @@ class _Options:
 
 
 def parse_onnx(filename: str | os.PathLike[str], *options: Any, **named: Any) -> program:
-    from fusile.frontend.reader import read_model
+    from fusile.frontends.onnx.reader import read_model
 
     return _imported(read_model(filename), _Options(*options, **named))
 
 
 def parse_onnx_buffer(buffer: bytes, *options: Any, external_data_path: str = "", **named: Any) -> program:
-    from fusile.frontend.reader import read_model
+    from fusile.frontends.onnx.reader import read_model
 
     folder = Path(external_data_path) if external_data_path else None
     return _imported(read_model(buffer, folder=folder), _Options(*options, **named))
 
 
 def _imported(model: Model, options: _Options) -> program:
-    from fusile.frontend.importer import check_supported, import_model
+    from fusile.frontends.onnx.importer import check_supported, import_model
 
     check_supported(model)
     declared = dict(model.graph.inputs)
@@ -79,9 +79,9 @@ def _imported(model: Model, options: _Options) -> program:
 def get_onnx_operators() -> list[str]:
     import onnx
 
-    import fusile.frontend.importer  # noqa: F401 - it fills the table
-    from fusile.frontend.reader import has_standard_function
-    from fusile.frontend.registry import IMPORTERS
+    import fusile.frontends.onnx.importer  # noqa: F401 - it fills the table
+    from fusile.frontends.onnx.reader import has_standard_function
+    from fusile.frontends.onnx.registry import IMPORTERS
 
     standard = {schema.name for schema in onnx.defs.get_all_schemas() if not schema.domain}
     with_bodies = {kind for kind in standard if has_standard_function(kind, onnx.defs.onnx_opset_version())}

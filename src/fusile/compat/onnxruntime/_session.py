@@ -10,7 +10,7 @@ from fusile.compat.onnxruntime._options import RunOptions, SessionOptions
 from fusile.compat.onnxruntime._providers import CPU, TARGET_OF, Provider, first_usable
 from fusile.compat.onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
 from fusile.errors import FusileError
-from fusile.frontend.graph import Model
+from fusile.frontends.onnx.graph import Model
 from fusile.ir.dims import Dim, Size
 from fusile.ir.inputs import UnrankedShape
 from fusile.ir.shape import OptionalShape, SequenceShape, Shape

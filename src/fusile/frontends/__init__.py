@@ -1,0 +1,1 @@
+"""Reading a format, and mapping its operators onto the builder."""

@@ -1,0 +1,68 @@
+"""Tensors that come from attributes and sizes."""
+
+from typing import Any
+
+import numpy as np
+
+from fusile.builder.value import Value, apply, constant, from_sizes, iota, where
+from fusile.errors import FusileError
+from fusile.frontends.onnx.reader import element_type
+from fusile.frontends.onnx.registry import Sizes, imports
+from fusile.frontends.onnx.site import Site
+from fusile.ir.dims import Size, ceil_divide, maximum
+from fusile.ir.dtypes import FLOAT32, INT64, STRING, Array, DType, is_integer, working_type
+from fusile.ops.pointwise import Ceil
+
+
+@imports("Constant")
+def constant_(**attributes: Any) -> Value:
+    if len(attributes) != 1:
+        raise FusileError("it needs exactly one value")
+    [(name, value)] = attributes.items()
+    dtypes: dict[str, DType] = {"value_float": FLOAT32, "value_int": INT64, "value_string": STRING}
+    return constant(value, dtypes.get(name.removesuffix("s")))
+
+
+@imports("ConstantOfShape")
+def constant_of_shape(shape: Sizes, *, value: Array | None = None) -> Value:
+    return constant(np.float32(0) if value is None else value.reshape(())).broadcast(*shape)
+
+
+@imports("Shape")
+def shape(x: Value, *, start: int = 0, end: int | None = None) -> Value:
+    return from_sizes(x.dims[start:end])
+
+
+@imports("Size")
+def size(x: Value) -> Value:
+    return from_sizes(x.shape.elements)
+
+
+@imports("EyeLike")
+def eye_like(x: Value, *, dtype: int = 0, k: int = 0) -> Value:
+    if x.rank != 2:
+        raise FusileError(f"it takes a matrix, not {x.shape}")
+    rows, columns = x.dims
+    return (iota(rows).unsqueeze(1) + k).equals(iota(columns)).astype(element_type(dtype) if dtype else x.dtype)
+
+
+@imports("Range")
+def range_(site: Site, start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> Value:
+    if delta.data is not None and not delta.data.all():
+        raise FusileError("its step cannot be 0")
+    dtype = start.dtype
+    wide = dtype if working_type(dtype) == dtype else element_type(stash_type)
+    start, limit, delta = (x.reshape().astype(wide) for x in (start, limit, delta))
+    return (iota(_range_length(site, start, limit, delta)).astype(wide) * delta + start).astype(dtype)
+
+
+def _range_length(site: Site, start: Value, limit: Value, delta: Value) -> Size:
+    if start.sizes is not None and limit.sizes is not None and delta.data is not None:
+        step, distance = int(delta.data), limit.sizes.item() - start.sizes.item()
+        return maximum(0, ceil_divide(distance if step > 0 else -distance, abs(step)))
+    if is_integer(start.dtype):
+        start, limit, delta = (x.astype(INT64) for x in (start, limit, delta))  # the span may not fit their type
+        count = (where(delta < 0, start - limit, limit - start) + abs(delta) - 1) / abs(delta)
+    else:
+        count = apply(Ceil(), (limit - start) / delta)
+    return site.sizes(count.at_least(0).astype(INT64))[0]

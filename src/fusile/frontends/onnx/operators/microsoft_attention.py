@@ -1,0 +1,270 @@
+"""ONNX Runtime's attention operators, on the core that ONNX's own one uses."""
+
+import math
+from itertools import accumulate, pairwise
+
+from fusile.builder.value import Value, apply, concat, from_sizes, iota, where
+from fusile.errors import FusileError
+from fusile.frontends.onnx.operators.attention import (
+    capped,
+    extend_cache,
+    guarded_softmax,
+    masked,
+    merge_heads,
+    mix_values,
+    per_batch,
+    rotate,
+    scaled_scores,
+    softmax,
+    split_heads,
+    within_window,
+)
+from fusile.frontends.onnx.operators.microsoft_layers import MICROSOFT
+from fusile.frontends.onnx.operators.normalization import rms_normalization, widened
+from fusile.frontends.onnx.operators.padding import pad_axis
+from fusile.frontends.onnx.registry import Ints, imports
+from fusile.frontends.onnx.site import Site
+from fusile.ir.dims import Size, maximum
+from fusile.ir.dtypes import INT64
+from fusile.ir.guards import Guard
+from fusile.ops.scatter import Scatter
+
+
+def _refuse(**features: object) -> None:
+    """Each of these inputs and attributes must be absent or zero."""
+    if used := [name for name, given in features.items() if given]:
+        raise FusileError(f"Fusile does not support its {' and '.join(used)}")
+
+
+def _split(x: Value, axis: int, *lengths: Size) -> list[Value]:
+    return [x.slice(axis, start, end) for start, end in pairwise(accumulate([0, *lengths]))]
+
+
+def _unstack(x: Value, axis: int, count: int) -> list[Value]:
+    x = x.reshape(*x.dims[:axis], count, *x.dims[axis + 1 :])
+    return [part.squeeze(axis) for part in _split(x, axis, *[1] * count)]
+
+
+def _unpadded(site: Site, mask: Value, scores: Value) -> Value:
+    """Which scores a padding mask keeps. It is ones and zeros, or each entry's end, or the ends and then the starts."""
+    batch, _, queries, keys = scores.dims
+    if mask.rank == 1:
+        # Guesses that there are only ends. A call that proves this wrong comes back here with fixed sizes.
+        entries = 2 if mask.dims[0] == 2 * batch else 1
+        site.assume(Guard(mask.dims[0], "==", entries * batch, "a mask of {} numbers is not supported for {} entries"))
+        ends, *starts = _split(mask, 0, *[batch] * entries)
+        before_end = iota(keys) < per_batch(ends)
+        return before_end & (iota(keys) >= per_batch(starts[0])) if starts else before_end
+    if mask.rank == 4:  # made for the longest sequence
+        return mask.slice(2, keys - queries, keys).slice(3, 0, keys) > 0
+    return mask.unsqueeze(*range(1, 5 - mask.rank)) > 0
+
+
+def _padded_scores(
+    site: Site, scores: Value, mask: Value | None, bias: Value | None, filter_value: float, causal: int
+) -> Value:
+    """Padding lowers a score by `filter_value`. If `causal`, the queries stand for the last of the keys."""
+    if bias is not None:
+        scores = scores + widened(bias)
+    if mask is not None:
+        scores = scores + where(_unpadded(site, mask, scores), 0, scores.like(filter_value))
+    queries, keys = scores.dims[2:]
+    return masked(scores, within_window(scores, maximum(keys - queries, 0), right=0)) if causal else scores
+
+
+@imports("Attention", domain=MICROSOFT)
+def projected_attention(
+    site: Site,
+    x: Value,
+    weights: Value,
+    bias: Value | None = None,
+    mask: Value | None = None,
+    past: Value | None = None,
+    attention_bias: Value | None = None,
+    past_sequence_length: Value | None = None,
+    *,
+    num_heads: int,
+    do_rotary: int = 0,
+    mask_filter_value: float = -10000,
+    past_present_share_buffer: int = 0,
+    qkv_hidden_sizes: Ints = (),
+    rotary_embedding_dim: int = 0,
+    scale: float = 0,
+    unidirectional: int = 0,
+) -> list[Value]:
+    _refuse(do_rotary=do_rotary, past_present_share_buffer=past_present_share_buffer)
+    projected = x @ weights if bias is None else x @ weights + bias
+    widths = qkv_hidden_sizes or [weights.dims[-1] // 3] * 3
+    site.assume(Guard(sum(widths), "==", weights.dims[-1], "queries, keys and values take {} columns, not {}"))
+    query, key, value = (split_heads(part, num_heads) for part in _split(projected, 2, *widths))
+    if past is not None:
+        key, value = extend_cache(key, value, *_unstack(past, 0, 2))
+    scores = scaled_scores(query, key, scale or None)
+    scores = _padded_scores(site, scores, mask, attention_bias, mask_filter_value, unidirectional)
+    y = merge_heads(mix_values(softmax(scores), value))
+    return [y, concat([key.unsqueeze(0), value.unsqueeze(0)], 0)] if site.wants(1) else [y]
+
+
+@imports("MultiHeadAttention", domain=MICROSOFT)
+def multi_head_attention(
+    site: Site,
+    query: Value,
+    key: Value | None = None,
+    value: Value | None = None,
+    bias: Value | None = None,
+    mask: Value | None = None,
+    attention_bias: Value | None = None,
+    past_key: Value | None = None,
+    past_value: Value | None = None,
+    past_sequence_length: Value | None = None,
+    cache_indirection: Value | None = None,
+    *,
+    num_heads: int,
+    mask_filter_value: float = -10000,
+    scale: float = 0,
+    unidirectional: int = 0,
+) -> list[Value]:
+    _refuse(past_sequence_length=past_sequence_length, cache_indirection=cache_indirection)
+    parts = [part for part in (query, key, value) if part is not None]
+    if parts[-1].rank == 5:  # [batch, sequence, heads, parts, width]
+        *outer, heads, _, width = (packed := parts.pop()).dims
+        parts += [part.reshape(*outer, heads * width) for part in _unstack(packed, 3, 3 - len(parts))]
+    if len(parts) != 3:
+        raise FusileError("it needs queries, keys and values")
+    if bias is not None:  # keys and values that come with heads are a cache, to which it has been added
+        biases = _split(bias, 0, *(part.dims[2] if part.rank == 3 else num_heads * part.dims[3] for part in parts))
+        parts = [part + own if part.rank == 3 else part for part, own in zip(parts, biases, strict=True)]
+    query, key, value = (split_heads(part, num_heads) for part in parts)
+    key, value = extend_cache(key, value, past_key, past_value)
+    scores = scaled_scores(query, key, scale or None)
+    scores = _padded_scores(site, scores, mask, attention_bias, mask_filter_value, unidirectional)
+    return [merge_heads(mix_values(softmax(scores), value)), key, value, scores.astype(query.dtype)]
+
+
+@imports("GroupQueryAttention", domain=MICROSOFT)
+def group_query_attention(
+    site: Site,
+    query: Value,
+    key: Value | None = None,
+    value: Value | None = None,
+    past_key: Value | None = None,
+    past_value: Value | None = None,
+    last_positions: Value | None = None,
+    total_length: Value | None = None,
+    cos: Value | None = None,
+    sin: Value | None = None,
+    position_ids: Value | None = None,
+    attention_bias: Value | None = None,
+    head_sink: Value | None = None,
+    k_scale: Value | None = None,
+    v_scale: Value | None = None,
+    q_norm_weight: Value | None = None,
+    k_norm_weight: Value | None = None,
+    query_seqlens: Value | None = None,
+    *,
+    num_heads: int,
+    kv_num_heads: int,
+    causal: int = 1,
+    do_rotary: int = 0,
+    k_norm_epsilon: float = 0,
+    k_quant_type: str = "NONE",
+    kv_cache_bit_width: int = 0,
+    local_window_size: int = -1,
+    q_norm_epsilon: float = 0,
+    qk_norm_epsilon: float = 1e-6,
+    qk_output: int = 0,
+    rotary_interleaved: int = 0,
+    scale: float = 0,
+    sliding_window_cache: int = 0,
+    smooth_softmax: int = 0,
+    softcap: float = 0,
+    v_quant_type: str = "NONE",
+) -> list[Value]:
+    """Each batch entry has its own length, and the cache may have room to spare after it."""
+    _refuse(k_quant_type=k_quant_type != "NONE", v_quant_type=v_quant_type != "NONE", k_scale=k_scale, v_scale=v_scale)
+    _refuse(sliding_window_cache=sliding_window_cache)
+    if last_positions is None or total_length is None:
+        raise FusileError("it needs seqlens_k and total_sequence_length")
+    if key is None or value is None:
+        packed = split_heads(query, num_heads + 2 * kv_num_heads)
+        query, key, value = _split(packed, 1, num_heads, kv_num_heads, kv_num_heads)
+    query, key, value = split_heads(query, num_heads), split_heads(key, kv_num_heads), split_heads(value, kv_num_heads)
+    if q_norm_weight is not None:
+        query, _ = rms_normalization(query, q_norm_weight, epsilon=q_norm_epsilon or qk_norm_epsilon)
+    if k_norm_weight is not None:
+        key, _ = rms_normalization(key, k_norm_weight, epsilon=k_norm_epsilon or qk_norm_epsilon)
+
+    new, [total] = query.dims[2], site.sizes(total_length)
+    site.assume(Guard(key.dims[2], "==", new, "it has {} new keys for {} queries"))
+    ends = per_batch(last_positions) + 1
+    starts = (ends - (new if query_seqlens is None else per_batch(query_seqlens))).at_least(0)
+    if do_rotary:
+        if cos is None or sin is None:
+            raise FusileError("do_rotary needs cos_cache and sin_cache")
+        if position_ids is None:
+            positions = (starts + iota(new)).at_most(total - 1).squeeze(1, 2)  # padding must not run off the tables
+        elif query_seqlens is None:  # a first prompt counts on from the very first position
+            counted = position_ids.slice(0, 0, 1).slice(1, 0, 1) + iota(new)
+            positions = where(from_sizes(total).equals(new), counted, position_ids)
+        else:
+            positions = position_ids
+        cos, sin = cos.gather(positions), sin.gather(positions)
+        query, key = (rotate(part, cos, sin, rotary_interleaved) for part in (query, key))
+
+    key, value = _written(past_key, key, starts, total), _written(past_value, value, starts, total)
+
+    scores = capped(scaled_scores(query, key.slice(2, 0, total), scale or None), softcap)
+    scores = scores if attention_bias is None else scores + widened(attention_bias).slice(3, 0, total)
+    window = within_window(scores, starts, local_window_size - 1, 0 if causal else -1)
+    visible = masked(scores, [iota(total) < ends, *window])
+    if head_sink is None and smooth_softmax != 1:
+        probabilities = guarded_softmax(visible)
+    else:
+        sink = visible.like(0) if head_sink is None else widened(head_sink).unsqueeze(1, 2)
+        probabilities = _softmax_with_sink(visible, sink)
+    y = merge_heads(mix_values(probabilities, value.slice(2, 0, total)))
+    stage = where(visible.equals(-math.inf), 0, scores) if qk_output == 1 else probabilities
+    return [y, key, value, stage.astype(y.dtype)]
+
+
+def _written(past: Value | None, new: Value, starts: Value, total: Size) -> Value:
+    """A cache of `total` rows at least. Each entry has its past rows up to its start, then the new ones, then zeros."""
+    batch, heads, count, width = new.dims
+    if past is None:
+        cache = new.like(0).broadcast(batch, heads, total, width)
+    else:
+        kept = where(iota(past.dims[2]).unsqueeze(1) < starts, past, 0)
+        cache = pad_axis(kept, 2, 0, maximum(total - past.dims[2], 0))
+    rows = starts.squeeze(1) + iota(count)
+    return apply(Scatter(), cache, new, iota(batch).unsqueeze(1, 2), iota(heads).unsqueeze(1), rows)
+
+
+def _softmax_with_sink(scores: Value, sink: Value) -> Value:
+    """The sink is one more score in each row, whose share goes to no value."""
+    largest = scores.max(3).at_least(sink)
+    powers = (scores - largest).exp()
+    return powers / (powers.sum(3) + (sink - largest).exp())
+
+
+@imports("RotaryEmbedding", domain=MICROSOFT)
+def rotary_embedding(
+    x: Value,
+    position_ids: Value,
+    cos: Value,
+    sin: Value,
+    *,
+    interleaved: int = 0,
+    is_packed_batching: int = 0,
+    num_heads: int = 0,
+    rotary_embedding_dim: int = 0,
+    scale: float = 1,
+) -> Value:
+    """A lone position is that of the first token. Without `num_heads`, the tables tell a head's width."""
+    _refuse(is_packed_batching=is_packed_batching, scale=scale != 1)
+    if position_ids.rank < 2:
+        position_ids = (iota(x.dims[-2]) + position_ids.astype(INT64).reshape()).unsqueeze(0)
+    heads = split_heads(x, num_heads or x.dims[-1] // (2 * cos.dims[-1]))
+    pairs = rotary_embedding_dim // 2 or cos.dims[-1]
+    cos, sin = (table.slice(1, 0, pairs).gather(position_ids) for table in (cos, sin))
+    y = rotate(heads, cos, sin, interleaved)
+    return merge_heads(y) if x.rank == 3 else y
