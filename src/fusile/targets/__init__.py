@@ -39,7 +39,7 @@ class Options:
         return {"fp16": FLOAT16, "bf16": BFLOAT16}.get(self.precision or "")
 
     def precision_passes(self) -> list[Pass]:
-        from fusile.passes.lower_precision import lower_precision
+        from fusile.passes.quantize.lower_precision import lower_precision
 
         return [] if self.narrow_type is None else [partial(lower_precision, dtype=self.narrow_type)]
 

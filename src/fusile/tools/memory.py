@@ -8,7 +8,7 @@ from itertools import accumulate
 from fusile.ir.builtins import Allocate, Place
 from fusile.ir.dims import value_of
 from fusile.ir.module import Module
-from fusile.passes.aliases import Aliases
+from fusile.passes.memory.aliases import Aliases
 
 
 @dataclass(frozen=True)

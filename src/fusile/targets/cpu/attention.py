@@ -9,7 +9,7 @@ from fusile.ir.builtins import Literal
 from fusile.ir.module import Instruction, Module
 from fusile.ops.fused import Fused
 from fusile.ops.reduce import Reduce
-from fusile.passes.fuse import enclosed
+from fusile.passes.fuse.grouping import enclosed
 from fusile.passes.rewriting import rewrite, rule
 from fusile.targets.cpu.attention_op import Attention
 from fusile.targets.cpu.packed_ops import BlockedMatMul

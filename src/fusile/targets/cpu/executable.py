@@ -22,7 +22,7 @@ from fusile.targets.cpu.steps import NativeRun, Step
 from fusile.targets.cpu.workspace import Workspace
 
 if TYPE_CHECKING:
-    from fusile.passes.aliases import Aliases
+    from fusile.passes.memory.aliases import Aliases
 
 
 class CpuExecutable:
@@ -52,7 +52,7 @@ class CpuExecutable:
     @cached_property
     def aliases(self) -> Aliases:
         """Only a call that cannot take the shortcut needs them."""
-        from fusile.passes.aliases import Aliases
+        from fusile.passes.memory.aliases import Aliases
 
         return Aliases.of(self.module)
 

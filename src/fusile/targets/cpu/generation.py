@@ -11,7 +11,7 @@ from fusile.ir.dtypes import Array
 from fusile.ir.module import Instruction, Module
 from fusile.ir.op import ControlOp
 from fusile.ops.memory import Lowered, unwrapped
-from fusile.passes.aliases import Aliases
+from fusile.passes.memory.aliases import Aliases
 from fusile.runtime.blocks import MAPPED_TABLE_BYTES, aligned_bytes, return_freed_memory
 from fusile.runtime.bodies import Body
 from fusile.runtime.host_steps import needs_kernel

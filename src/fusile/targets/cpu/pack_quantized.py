@@ -13,9 +13,9 @@ from fusile.ops.pointwise import Add, Convert, Mul, Sub
 from fusile.ops.quantized_products import DequantizingMatMul, IntegerConvolution, IntegerMatMul
 from fusile.ops.views import Broadcast, Reshape, Transpose
 from fusile.ops.window import channels_last
-from fusile.passes.choose_layouts import with_channels_last
+from fusile.passes.fuse.choose_layouts import with_channels_last
 from fusile.passes.rewriting import rewrite, rule
-from fusile.passes.simplify import simplify
+from fusile.passes.simplify.canonicalize import simplify
 from fusile.targets.cpu.codegen.dots import WORD, Dot
 from fusile.targets.cpu.codegen.isa import Isa
 from fusile.targets.cpu.integer_panels import IntegerPanels

@@ -13,7 +13,7 @@ from fusile.ops.memory import unwrapped
 from fusile.ops.pointwise import Convert, Layout, Mul, Pointwise
 from fusile.ops.views import Broadcast, Reshape, Transpose, inverse_order
 from fusile.ops.window import Convolution
-from fusile.passes.choose_layouts import with_channels_last
+from fusile.passes.fuse.choose_layouts import with_channels_last
 from fusile.passes.rewriting import rewrite, rule, scalar_value
 from fusile.targets.cpu.codegen.isa import Isa
 from fusile.targets.cpu.codegen.memory import NATIVE_TYPES

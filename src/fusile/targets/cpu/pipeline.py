@@ -5,8 +5,8 @@ from functools import partial
 from fusile import passes
 from fusile.ir.module import Instruction
 from fusile.ops.indexing import Concat
-from fusile.passes.fold_quantization import fold_quantization
 from fusile.passes.forget_buffers import forget_buffers
+from fusile.passes.quantize.fold_quantization import fold_quantization
 from fusile.passes.runner import Pass
 from fusile.targets import Options
 from fusile.targets.cpu.attention import fuse_attention

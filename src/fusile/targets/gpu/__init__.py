@@ -9,7 +9,7 @@ from fusile.ir.dtypes import FLOAT32
 from fusile.ir.module import Instruction, Module
 from fusile.ops.indexing import Concat
 from fusile.passes.forget_buffers import forget_buffers
-from fusile.passes.inplace import default_priority
+from fusile.passes.memory.inplace import default_priority
 from fusile.passes.runner import Pass
 from fusile.runtime.bodies import Body
 from fusile.targets import Limits, Options, compile_module

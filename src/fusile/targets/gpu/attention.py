@@ -8,7 +8,7 @@ from fusile.ops.fused import Fused
 from fusile.ops.matmul import MatMul
 from fusile.ops.pointwise import Convert, Div, Exp, IsNaN, Max, Mul, Pointwise, Sub, Where
 from fusile.ops.reduce import ReduceMax, ReduceSum
-from fusile.passes.fuse import fused
+from fusile.passes.fuse.grouping import fused
 from fusile.passes.rewriting import rewrite, rule, scalar_value
 from fusile.targets.gpu.attention_op import Attention, MaskedRows
 from fusile.targets.gpu.compiler import has_kernel

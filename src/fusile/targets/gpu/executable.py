@@ -12,7 +12,7 @@ from fusile.ir.evaluate import check_guards
 from fusile.ir.module import Instruction, Module
 from fusile.ir.op import ControlOp, Op
 from fusile.ops.memory import CopyFromDevice, Lowered, unwrapped
-from fusile.passes.aliases import Aliases
+from fusile.passes.memory.aliases import Aliases
 from fusile.runtime.bodies import Body
 from fusile.runtime.executable import Launch
 from fusile.runtime.host_steps import host_steps_of

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from fusile.ir.builtins import Allocate, Place
 from fusile.ir.dims import value_of
 from fusile.ir.module import Instruction
-from fusile.passes.aliases import Aliases
+from fusile.passes.memory.aliases import Aliases
 from fusile.tools.perf import Trace
 
 

@@ -2,8 +2,8 @@
 
 from fusile.ir.builtins import Allocate, OutputParameter
 from fusile.ir.module import Module
-from fusile.passes.aliases import Aliases
-from fusile.passes.allocation_model import HOST, AllocationModel
+from fusile.passes.memory.aliases import Aliases
+from fusile.passes.memory.allocation_model import HOST, AllocationModel
 from fusile.passes.runner import takes_module
 
 

@@ -1,13 +1,13 @@
 """Bringing a program into its canonical form."""
 
 from fusile.ir.module import Module
-from fusile.passes.affine_rules import AFFINE_RULES
-from fusile.passes.algebra_rules import ALGEBRA_RULES
-from fusile.passes.fold_constants import fold_constant
-from fusile.passes.merge_common import merge_common_subexpressions
 from fusile.passes.rewriting import rewrite
 from fusile.passes.runner import takes_module
-from fusile.passes.view_rules import VIEW_RULES
+from fusile.passes.simplify.affine_rules import AFFINE_RULES
+from fusile.passes.simplify.algebra_rules import ALGEBRA_RULES
+from fusile.passes.simplify.fold_constants import fold_constant
+from fusile.passes.simplify.merge_common import merge_common_subexpressions
+from fusile.passes.simplify.view_rules import VIEW_RULES
 
 
 @takes_module

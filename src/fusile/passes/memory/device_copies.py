@@ -3,7 +3,7 @@
 from fusile.ir.builtins import Allocate, Buffer, Literal, Parameter
 from fusile.ir.module import Instruction, Module
 from fusile.ops.memory import CopyFromDevice, CopyToDevice, Lowered
-from fusile.passes.allocation_model import AllocationModel
+from fusile.passes.memory.allocation_model import AllocationModel
 
 
 def insert_device_copies(module: Module, model: AllocationModel) -> None:

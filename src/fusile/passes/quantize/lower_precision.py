@@ -18,12 +18,12 @@ from fusile.ops.matmul import Contraction, MatMul
 from fusile.ops.pointwise import Convert
 from fusile.ops.views import View
 from fusile.ops.window import MaxPool
-from fusile.passes.algebra_rules import drop_idle_convert
-from fusile.passes.fold_constants import fold_constant
 from fusile.passes.forget_buffers import forget_sharing
-from fusile.passes.merge_common import merge_common_subexpressions
 from fusile.passes.rewriting import rewrite, rule
 from fusile.passes.runner import takes_module
+from fusile.passes.simplify.algebra_rules import drop_idle_convert
+from fusile.passes.simplify.fold_constants import fold_constant
+from fusile.passes.simplify.merge_common import merge_common_subexpressions
 
 
 @takes_module

@@ -4,7 +4,7 @@ from fusile.ir.module import Instruction, Module
 from fusile.ops.memory import unwrapped
 from fusile.ops.pointwise import Contiguous
 from fusile.passes.forget_buffers import forget_sharing
-from fusile.passes.relayout import tolerates
+from fusile.passes.memory.relayout import tolerates
 from fusile.passes.runner import takes_module
 
 

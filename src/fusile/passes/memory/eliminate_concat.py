@@ -11,7 +11,7 @@ from fusile.ops.memory import Join, Lowered
 from fusile.ops.pointwise import Contiguous
 from fusile.ops.views import Slice
 from fusile.passes.forget_buffers import forget_overwrites
-from fusile.passes.relayout import tolerates
+from fusile.passes.memory.relayout import tolerates
 from fusile.passes.runner import takes_module
 
 

@@ -8,7 +8,7 @@ from fusile.ops.fused import Fused
 from fusile.ops.matmul import Contraction
 from fusile.ops.memory import InPlace, Lowered, unwrapped
 from fusile.ops.views import Identity, Reshape
-from fusile.passes.aliases import Aliases
+from fusile.passes.memory.aliases import Aliases
 from fusile.passes.runner import takes_module
 
 Priority = Callable[[Instruction, int], float]

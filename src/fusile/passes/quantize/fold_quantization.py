@@ -13,7 +13,7 @@ from fusile.ops.quantize import DequantizeLinear, QuantizeLinear
 from fusile.ops.quantized_products import DequantizingMatMul, IntegerConvolution, IntegerMatMul
 from fusile.ops.views import Reshape, Transpose
 from fusile.ops.window import Convolution, MaxPool
-from fusile.passes.quantized_operands import (
+from fusile.passes.quantize.quantized_operands import (
     Activations,
     Weights,
     behind_views,

@@ -3,8 +3,8 @@
 from fusile.ir.builtins import Allocate, Literal
 from fusile.ir.module import Module
 from fusile.ops.memory import Lowered
-from fusile.passes.allocation_model import HOST, AllocationModel
-from fusile.passes.device_copies import insert_device_copies
+from fusile.passes.memory.allocation_model import HOST, AllocationModel
+from fusile.passes.memory.device_copies import insert_device_copies
 from fusile.passes.runner import takes_module
 
 

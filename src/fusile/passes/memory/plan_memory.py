@@ -11,7 +11,7 @@ from fusile.ir.dims import Monomial, Size, at_most, ceil_divide, maximum, polyno
 from fusile.ir.dtypes import UINT8
 from fusile.ir.module import Instruction, Module
 from fusile.ir.shape import Shape
-from fusile.passes.aliases import Aliases
+from fusile.passes.memory.aliases import Aliases
 from fusile.passes.runner import takes_module
 
 ALIGNMENT = 64  # bytes: a cache line

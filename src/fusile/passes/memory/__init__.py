@@ -1,0 +1,1 @@
+"""Passes that make buffers explicit, and then reuse them."""
