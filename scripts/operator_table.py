@@ -22,7 +22,7 @@ from fusile.ir.module import Module
 from fusile.ir.op import ControlOp
 from fusile.ops.memory import unwrapped
 from fusile.passes import run_passes
-from fusile.runtime.signature import seen_in
+from fusile.runtime.narrowing import seen_in
 from fusile.targets import Options, find_target
 from fusile.targets.cpu.codegen.memory import NATIVE_TYPES
 from fusile.targets.cpu.generation import is_host_step

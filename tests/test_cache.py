@@ -16,7 +16,9 @@ import pytest
 
 import fusile
 from fusile import FusileError
-from fusile.runtime import archive, blocks, cache, saved
+from fusile.runtime import blocks
+from fusile.storage import archive, saved
+from fusile.storage import disk_cache as cache
 from fusile.targets import cpu
 from fusile.targets.cpu.codegen.isa import host_isa
 from tests.oracle import assert_same, parse_model

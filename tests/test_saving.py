@@ -15,8 +15,8 @@ import pytest
 
 import fusile
 from fusile import Dim, FusileError
-from fusile.runtime import archive, saved
-from fusile.runtime.archive import Writer
+from fusile.storage import archive, saved
+from fusile.storage.archive import Writer
 from fusile.targets import cpu
 from fusile.targets.cpu.codegen.isa import host_isa
 from tests.networks import NETWORKS

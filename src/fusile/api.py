@@ -16,14 +16,14 @@ from fusile.ir.program import Program
 from fusile.ops.cache import Append
 from fusile.ops.custom import Custom
 from fusile.ops.sizes import Inspection
-from fusile.runtime.archive import Archive
-from fusile.runtime.cache import cached_source
 from fusile.runtime.engine import Engine
 from fusile.runtime.executable import Compiler, Executable, Recipe
-from fusile.runtime.saved import SavedSource, is_saved, open_saved
-from fusile.runtime.signature import ShapeOptions, is_ranked, with_shapes
+from fusile.runtime.narrowing import ShapeOptions, is_ranked, with_shapes
 from fusile.runtime.sources import OnnxSource, ProgramSource, Source
-from fusile.runtime.store import Store
+from fusile.storage.archive import Archive
+from fusile.storage.disk_cache import cached_source
+from fusile.storage.saved import SavedSource, is_saved, open_saved
+from fusile.storage.store import Store
 from fusile.targets import Options, SavesCode, Target, compile_module, find_target, target_name
 
 if TYPE_CHECKING:

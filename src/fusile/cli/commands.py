@@ -14,8 +14,8 @@ from fusile.errors import FusileError, printable
 from fusile.ir.guards import NeedsExample
 from fusile.ir.inputs import checked_inputs
 from fusile.ir.shape import Shape
-from fusile.runtime.saved import is_saved, open_saved
-from fusile.runtime.signature import is_ranked, seen_in, with_shapes
+from fusile.runtime.narrowing import is_ranked, seen_in, with_shapes
+from fusile.storage.saved import is_saved, open_saved
 from fusile.targets import Options, find_target
 from fusile.tools import explain as explaining
 from fusile.tools.bisect import first_wrong_node, first_wrong_step

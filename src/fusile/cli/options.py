@@ -17,9 +17,9 @@ from fusile.errors import FusileError
 from fusile.ir.dims import Dim
 from fusile.ir.dtypes import Array
 from fusile.runtime.engine import Engine
-from fusile.runtime.saved import SavedSource, open_saved
-from fusile.runtime.signature import ShapeOptions, with_shapes
+from fusile.runtime.narrowing import ShapeOptions, with_shapes
 from fusile.runtime.sources import Source
+from fusile.storage.saved import SavedSource, open_saved
 from fusile.targets import PRECISIONS, TARGETS, Limits, Options, find_target
 from fusile.tools.feeds import load_inputs, made_up_inputs
 

@@ -17,13 +17,13 @@ from fusile.ir.guards import NeedsExample, WrongGuess
 from fusile.ir.inputs import DeviceArray, TensorInfo
 from fusile.ir.program import Program
 from fusile.ops.random import STREAMS, Streams
-from fusile.runtime.checking import Signature
 from fusile.runtime.executable import Compiler, Executable, Launch, Tracer
-from fusile.runtime.saved import save_engine, write_engine
-from fusile.runtime.signature import is_ranked, optimal_sizes, seen_in
+from fusile.runtime.narrowing import is_ranked, optimal_sizes, seen_in
+from fusile.runtime.signature import Signature
 from fusile.runtime.sources import Source
 from fusile.runtime.stream import Stream, StreamSource, growth_axes
 from fusile.runtime.variants import Compiled, Occasion, Pairs, Variant
+from fusile.storage.saved import save_engine, write_engine
 
 MAX_VARIANTS = 16  # past this, the one unused for longest is dropped
 _REMEMBERED_SIZES = 64

@@ -8,8 +8,8 @@ from typing import Literal
 
 from fusile.ir.guards import Guard
 from fusile.ir.inputs import TensorInfo
-from fusile.runtime.checking import Signature
 from fusile.runtime.executable import Executable
+from fusile.runtime.signature import Signature
 
 Occasion = Literal["declared", "optimal", "call"]
 Pairs = tuple[tuple[str, str], ...]

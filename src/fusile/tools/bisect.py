@@ -11,7 +11,7 @@ from fusile.ir.evaluate import evaluate, fresh_copy
 from fusile.ir.inputs import checked_inputs
 from fusile.ir.module import Instruction, Module
 from fusile.runtime.executable import Event
-from fusile.runtime.signature import ShapeOptions
+from fusile.runtime.narrowing import ShapeOptions
 from fusile.runtime.sources import OnnxSource, Source
 from fusile.targets import Options, find_target
 from fusile.tools.verify import compare, run_onnxruntime

@@ -8,8 +8,8 @@ from fusile.frontends.onnx.graph import Model
 from fusile.frontends.onnx.importer import unsupported_operators
 from fusile.ir.builtins import Literal, Parameter, Return
 from fusile.ir.inputs import TensorInfo
-from fusile.runtime.saved import SavedSource
 from fusile.runtime.sources import OnnxSource
+from fusile.storage.saved import SavedSource
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from fusile.ir.module import Instruction, Module
 from fusile.ops.views import Transpose
 from fusile.runtime.blocks import aligned_bytes
 from fusile.runtime.executable import Executable
-from fusile.runtime.winners import Contest
+from fusile.storage.winners import Contest
 from fusile.targets.cpu.codegen.isa import Isa
 from fusile.targets.cpu.planning import Plan
 

@@ -9,7 +9,7 @@ import loky
 
 from fusile.errors import FusileError
 from fusile.ir.dims import value_of
-from fusile.runtime.winners import Contest
+from fusile.storage.winners import Contest
 from fusile.targets.gpu.codegen import jit
 from fusile.targets.gpu.compiler import Choices, Problem, WrittenKernel, reach
 from fusile.targets.gpu.device import Device, Memory, Work

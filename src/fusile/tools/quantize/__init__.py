@@ -10,7 +10,7 @@ from fusile.ir.inputs import TensorInfo
 from fusile.ir.program import Program
 from fusile.passes import run_passes, simplify
 from fusile.passes.forget_buffers import forget_buffers
-from fusile.runtime.signature import ShapeOptions, is_ranked, seen_in, with_shapes
+from fusile.runtime.narrowing import ShapeOptions, is_ranked, seen_in, with_shapes
 from fusile.runtime.sources import Source
 from fusile.targets import Options, find_target
 from fusile.tools.quantize.layers import OPERATORS

@@ -26,7 +26,7 @@ from fusile.ir.module import Instruction, Module, Origin
 from fusile.ir.op import FACTORIES, Op, all_factories, make_op
 from fusile.ir.shape import OptionalShape, SequenceShape, Shape, TupleShape
 from fusile.ops.custom import Custom
-from fusile.runtime.archive import Archive, Writer
+from fusile.storage.archive import Archive, Writer
 
 # A kind's parts are these fields, which are also the arguments of its class.
 _STRUCTURES: dict[type, tuple[str, Sequence[str]]] = {

@@ -14,7 +14,7 @@ from pathlib import Path
 import platformdirs
 
 from fusile.errors import FusileError
-from fusile.runtime.archive import PARTIAL, Archive, Writer, replacing
+from fusile.storage.archive import PARTIAL, Archive, Writer, replacing
 
 DEFAULT_MEGABYTES = 10_000
 _ABANDONED_SECONDS = 3600  # after which a partial file's writer must be dead

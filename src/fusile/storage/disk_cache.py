@@ -20,15 +20,15 @@ import xxhash
 from fusile.errors import FusileError
 from fusile.ir.inputs import TensorInfo
 from fusile.ops.custom import registered_names
-from fusile.runtime import saved
-from fusile.runtime.archive import Archive, DamagedFile, Writer
 from fusile.runtime.blocks import MAPPED_TABLE_BYTES
 from fusile.runtime.executable import Compiler
-from fusile.runtime.records import read_section, write_section
-from fusile.runtime.saved import SavedSource, fingerprint
 from fusile.runtime.sources import OnnxSource, ProgramSource, Source
-from fusile.runtime.store import Store
 from fusile.runtime.variants import Compiled
+from fusile.storage import saved
+from fusile.storage.archive import Archive, DamagedFile, Writer
+from fusile.storage.records import read_section, write_section
+from fusile.storage.saved import SavedSource, fingerprint
+from fusile.storage.store import Store
 
 MAX_KEPT_VARIANTS = 4  # that calls have added: each rewrites the entry, and each start reads them all
 _SETTLED_NANOSECONDS = 3 * 10**9  # longer than the tick of any file system's clock

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Generic, TypeVar
 
-from fusile.runtime.store import cache_folder
+from fusile.storage.store import cache_folder
 
 Plan = TypeVar("Plan")
 

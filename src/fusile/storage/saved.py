@@ -31,12 +31,12 @@ from fusile.ir.op import Op, leaves
 from fusile.ir.program import Program
 from fusile.ir.shape import Shape
 from fusile.ops.custom import Custom
-from fusile.runtime.archive import MAGIC, Archive, Writer, replacing
-from fusile.runtime.checking import Signature
 from fusile.runtime.executable import Compiler, NativeForm, Recipe
-from fusile.runtime.records import read_section, write_section
+from fusile.runtime.signature import Signature
 from fusile.runtime.sources import OnnxSource, ProgramSource, Source
 from fusile.runtime.variants import Compiled, Variant
+from fusile.storage.archive import MAGIC, Archive, Writer, replacing
+from fusile.storage.records import read_section, write_section
 
 
 def is_saved(path: str | os.PathLike[str]) -> bool:

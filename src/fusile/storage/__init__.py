@@ -1,0 +1,1 @@
+"""What outlasts a process: archives, records, saved engines and the cache."""
