@@ -24,8 +24,8 @@ from fusile.ops.memory import unwrapped
 from fusile.passes import run_passes
 from fusile.runtime.narrowing import seen_in
 from fusile.targets import Options, find_target
-from fusile.targets.cpu.codegen.memory import NATIVE_TYPES
-from fusile.targets.cpu.generation import is_host_step
+from fusile.targets.cpu.codegen.pointer import NATIVE_TYPES
+from fusile.targets.cpu.runtime.generation import is_host_step
 
 MICROSOFT = "com.microsoft"
 NEWEST = onnx.defs.onnx_opset_version()

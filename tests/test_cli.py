@@ -15,8 +15,8 @@ from fusile.cli import main
 from fusile.frontends.onnx import reader
 from fusile.frontends.onnx.registry import IMPORTERS
 from fusile.ops import pointwise
-from fusile.targets.cpu.compiler import write_kernel
 from fusile.targets.cpu.kernels.pointwise import EMITTERS
+from fusile.targets.cpu.kernels.writing import write_kernel
 from tests.networks import bert
 from tests.oracle import assert_same, parse_model, run_onnxruntime
 

@@ -1,6 +1,6 @@
 import pytest
 
-from fusile.targets.gpu.device import Device
+from fusile.targets.gpu.runtime.device import Device
 
 
 @pytest.fixture

@@ -8,12 +8,12 @@ import fusile
 from fusile.ir.op import FACTORIES
 from fusile.targets import Options, compile_module
 from fusile.targets.gpu import Target
-from fusile.targets.gpu.arch import Arch
 from fusile.targets.gpu.codegen import jit
-from fusile.targets.gpu.device import Device
+from fusile.targets.gpu.codegen.arch import Arch
 from fusile.targets.gpu.kernels.pointwise import EMITTERS
 from fusile.targets.gpu.kernels.registry import WRITERS
-from fusile.targets.gpu.steps import KernelRun
+from fusile.targets.gpu.runtime.device import Device
+from fusile.targets.gpu.runtime.steps import KernelRun
 from tests.programs import program
 from tests.targets.test_operators import ATTENTION
 

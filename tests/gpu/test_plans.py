@@ -8,10 +8,12 @@ import pytest
 
 from fusile.api import build_engine, open_source
 from fusile.targets import Options
-from fusile.targets.gpu import Target, compiler, planning
-from fusile.targets.gpu.arch import Arch
-from fusile.targets.gpu.device import Device
+from fusile.targets.gpu import Target
+from fusile.targets.gpu.codegen.arch import Arch
 from fusile.targets.gpu.kernels import attention, products
+from fusile.targets.gpu.kernels import writing as compiler
+from fusile.targets.gpu.planning import plans as planning
+from fusile.targets.gpu.runtime.device import Device
 from tests.oracle import assert_same
 from tests.programs import compile_for_gpu, program, random_feeds
 from tests.targets.test_operators import ATTENTION, CHAINS, check

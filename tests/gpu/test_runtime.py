@@ -9,8 +9,8 @@ import torch
 
 import fusile
 from fusile import FusileError
-from fusile.targets.gpu import workspace
-from fusile.targets.gpu.device import Device, DeviceTensor
+from fusile.targets.gpu.runtime import workspace
+from fusile.targets.gpu.runtime.device import Device, DeviceTensor
 from tests.networks import NETWORKS, decoder
 from tests.oracle import assert_same, node_model
 from tests.programs import compile_for_gpu, program, random_feeds

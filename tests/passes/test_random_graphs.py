@@ -12,7 +12,7 @@ from fusile.ir.evaluate import evaluate
 from fusile.ir.validate import validate
 from fusile.passes.runner import pass_name
 from fusile.targets import Options, cpu
-from fusile.targets.cpu.workspace import Workspace
+from fusile.targets.cpu.runtime.workspace import Workspace
 from tests.oracle import assert_same
 from tests.programs import compile_for, random_feeds
 

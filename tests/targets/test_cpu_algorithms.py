@@ -3,7 +3,7 @@ import pytest
 
 import fusile
 from fusile.targets import Options, cpu
-from fusile.targets.cpu import planning
+from fusile.targets.cpu.planning import plans as planning
 from tests.oracle import assert_same
 from tests.programs import program, random_feeds
 from tests.targets.test_operators import ATTENTION, AWKWARD, check

@@ -10,12 +10,12 @@ from fusile.ops.memory import Lowered, unwrapped
 from fusile.targets import Options, cpu
 from fusile.targets.cpu.codegen.isa import Isa
 from fusile.targets.cpu.codegen.jit import assembly, object_code, with_callees
-from fusile.targets.cpu.compiler import write_kernel
-from fusile.targets.cpu.integer_winograd import IntegerWinograd
 from fusile.targets.cpu.kernels.registry import _WRITERS
-from fusile.targets.cpu.kernels.tile import tile_for, tile_routine
-from fusile.targets.cpu.planning import plans_for
-from fusile.targets.cpu.tuning import Tuner
+from fusile.targets.cpu.kernels.writing import write_kernel
+from fusile.targets.cpu.microkernels.tile import tile_for, tile_routine
+from fusile.targets.cpu.ops.integer_winograd import IntegerWinograd
+from fusile.targets.cpu.planning.plans import plans_for
+from fusile.targets.cpu.planning.tuning import Tuner
 from tests.networks import NETWORKS
 from tests.oracle import assert_same, parse_model, run_onnxruntime
 from tests.programs import WIDTHS, program

@@ -14,9 +14,9 @@ from fusile.targets import Options, cpu
 from fusile.targets.cpu.codegen.dots import WORD, Dot
 from fusile.targets.cpu.codegen.isa import Isa, host_isa
 from fusile.targets.cpu.codegen.jit import assembly
-from fusile.targets.cpu.integer_panels import NO_PLACE, IntegerPanels
-from fusile.targets.cpu.kernels.integer_tile import byte_routine
-from fusile.targets.cpu.kernels.tile import tile_for
+from fusile.targets.cpu.microkernels.integer_tile import byte_routine
+from fusile.targets.cpu.microkernels.tile import tile_for
+from fusile.targets.cpu.ops.integer_panels import NO_PLACE, IntegerPanels
 from tests.oracle import assert_same, node_model, parse_model
 from tests.programs import WIDTHS, compile_for
 

@@ -17,12 +17,12 @@ from fusile.ir.dtypes import Array, DType
 from fusile.ir.shape import Shape
 
 if TYPE_CHECKING:
-    from fusile.targets.gpu.device import Device, DeviceTensor
+    from fusile.targets.gpu.runtime.device import Device, DeviceTensor
 
 
 @cache
 def device() -> Device:
-    from fusile.targets.gpu.device import Device
+    from fusile.targets.gpu.runtime.device import Device
 
     return Device()
 

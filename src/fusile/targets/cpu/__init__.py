@@ -16,13 +16,13 @@ from fusile.runtime.bodies import Body
 from fusile.runtime.executable import Executable
 from fusile.targets import Limits, Options, compile_module
 from fusile.targets.cpu.codegen.isa import Isa, host_isa
-from fusile.targets.cpu.executable import CpuExecutable
-from fusile.targets.cpu.native import CpuForm
-from fusile.targets.cpu.pool import Pool
+from fusile.targets.cpu.runtime.executable import CpuExecutable
+from fusile.targets.cpu.runtime.native import CpuForm
+from fusile.targets.cpu.runtime.pool import Pool
 
 if TYPE_CHECKING:
     from fusile.passes.runner import Pass
-    from fusile.targets.cpu.planning import Plan, Planner
+    from fusile.targets.cpu.planning.plans import Plan, Planner
 
 
 class Target:
@@ -44,8 +44,8 @@ class Target:
         return self._pool()
 
     def _planner(self) -> Planner:
-        from fusile.targets.cpu.planning import likeliest
-        from fusile.targets.cpu.tuning import Tuner
+        from fusile.targets.cpu.planning.plans import likeliest
+        from fusile.targets.cpu.planning.tuning import Tuner
 
         return Tuner(self._following, self.isa, self.threads, self.options.progress) if self.options.tune else likeliest
 
@@ -53,17 +53,17 @@ class Target:
         return compile_module(Target(Options(), self.isa, self.pool, lambda at, plans: plan), module)
 
     def measure_limits(self) -> Limits:
-        from fusile.targets.cpu.limits import measure_limits
+        from fusile.targets.cpu.runtime.peaks import measure_limits
 
         return measure_limits(self.isa, self.pool.threads)
 
     def passes(self) -> list[Pass]:
-        from fusile.targets.cpu.pipeline import cpu_passes
+        from fusile.targets.cpu.passes.pipeline import cpu_passes
 
         return cpu_passes(self.options, self.isa, self.threads, self._choose or self._planner())
 
     def load(self, module: Module) -> CpuExecutable:
-        from fusile.targets.cpu.generation import generate
+        from fusile.targets.cpu.runtime.generation import generate
 
         inner = Target(replace(self.options, observe=None), self.isa, self.pool, self._choose)
         compile_body = partial(Body, compile_module=partial(compile_module, inner))

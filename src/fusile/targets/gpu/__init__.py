@@ -13,18 +13,18 @@ from fusile.passes.memory.inplace import default_priority
 from fusile.passes.runner import Pass
 from fusile.runtime.bodies import Body
 from fusile.targets import Limits, Options, compile_module
-from fusile.targets.gpu.arrange_weights import arrange_weights
-from fusile.targets.gpu.attention import fuse_attention
 from fusile.targets.gpu.codegen.value import TYPES
-from fusile.targets.gpu.compiler import has_kernel
-from fusile.targets.gpu.limits import measure_limits
-from fusile.targets.gpu.pad_channels import pad_channels
+from fusile.targets.gpu.kernels.writing import has_kernel
+from fusile.targets.gpu.passes.arrange_weights import arrange_weights
+from fusile.targets.gpu.passes.fuse_attention import fuse_attention
+from fusile.targets.gpu.passes.pad_channels import pad_channels
+from fusile.targets.gpu.runtime.peaks import measure_limits
 
 try:
-    from fusile.targets.gpu.custom import is_device_custom
-    from fusile.targets.gpu.device import Device
-    from fusile.targets.gpu.executable import GpuExecutable
-    from fusile.targets.gpu.tuning import THOROUGH_CANDIDATES, USUAL_CANDIDATES, Tuner
+    from fusile.targets.gpu.runtime.custom import is_device_custom
+    from fusile.targets.gpu.runtime.device import Device
+    from fusile.targets.gpu.runtime.executable import GpuExecutable
+    from fusile.targets.gpu.runtime.tuning import THOROUGH_CANDIDATES, USUAL_CANDIDATES, Tuner
 except ModuleNotFoundError as missing:
     raise FusileError(f"The gpu target needs {missing.name}. Install it with: pip install 'fusile[gpu]'") from missing
 

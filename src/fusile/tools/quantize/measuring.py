@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from fusile.ir.module import Module
+from fusile.tools.quantize.copies import Replacements, side_by_side, switch_name, switchable
 from fusile.tools.quantize.layers import Layer
 from fusile.tools.quantize.runner import Runner
 from fusile.tools.quantize.samples import Sample
-from fusile.tools.quantize.variants import Replacements, side_by_side, switch_name, switchable
 from fusile.tools.verify import relative_error
 
 LAYER_SAMPLES = 4  # what is measured for each layer costs too much to do on all

@@ -5,13 +5,13 @@ from collections.abc import Collection, Iterable
 from fusile.ir.module import Module
 from fusile.ir.program import Program
 from fusile.tools.quantize.calibration import calibrate
+from fusile.tools.quantize.copies import tapped
 from fusile.tools.quantize.layers import Layer
 from fusile.tools.quantize.measuring import Judge, fewest_to_keep, layer_errors, sensitivities
 from fusile.tools.quantize.recipe import Recipe
 from fusile.tools.quantize.report import LayerReport, Report, count_nested_products, stored_bytes
 from fusile.tools.quantize.runner import Runner
 from fusile.tools.quantize.samples import Samples
-from fusile.tools.quantize.variants import tapped
 
 
 class QuantizedProgram(Program):

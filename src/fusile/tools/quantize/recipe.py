@@ -9,7 +9,8 @@ from fusile.errors import FusileError
 from fusile.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from fusile.ir.module import Module
 from fusile.passes import merge_common_subexpressions
-from fusile.tools.quantize import schemes, variants
+from fusile.tools.quantize import copies as variants
+from fusile.tools.quantize import schemes
 from fusile.tools.quantize.calibration import Statistics
 from fusile.tools.quantize.layers import OPERATORS, Layer, all_layers
 from fusile.tools.quantize.schemes import LEAST_GROUP, Replacement

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from fusile.ir.dims import Expr
 from fusile.ir.dtypes import INT32, INT64, DType, working_type
 from fusile.targets.cpu.codegen.isa import Isa
-from fusile.targets.cpu.codegen.memory import Pointer
+from fusile.targets.cpu.codegen.pointer import Pointer
 from fusile.targets.cpu.codegen.value import Operand, Value, literal_text, type_name
 
 SELF = "@self"  # stands for the function's name, which is a hash of its text

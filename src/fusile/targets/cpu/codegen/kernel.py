@@ -15,7 +15,7 @@ from fusile.ir.dtypes import UINT8, DType
 from fusile.ir.shape import Shape
 from fusile.targets.cpu.codegen.function import Function
 from fusile.targets.cpu.codegen.isa import Isa
-from fusile.targets.cpu.codegen.memory import Pointer
+from fusile.targets.cpu.codegen.pointer import Pointer
 from fusile.targets.cpu.codegen.tensor import Index, Lanes, Tensor
 from fusile.targets.cpu.codegen.value import Operand, Value
 

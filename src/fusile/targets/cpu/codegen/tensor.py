@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, TypeAlias
 from fusile.ir.dims import Size
 from fusile.ir.dtypes import INT64, DType
 from fusile.ir.shape import Dims, Shape
-from fusile.targets.cpu.codegen.memory import Pointer
+from fusile.targets.cpu.codegen.pointer import Pointer
 from fusile.targets.cpu.codegen.value import Operand, Value, pack
 
 if TYPE_CHECKING:

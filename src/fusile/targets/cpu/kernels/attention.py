@@ -4,15 +4,15 @@ from collections.abc import Sequence
 
 from fusile.ir.dims import Size, ceil_divide, maximum, minimum
 from fusile.ir.module import Instruction
-from fusile.targets.cpu.attention import product_in
-from fusile.targets.cpu.attention_op import Attention
 from fusile.targets.cpu.codegen.kernel import Kernel
 from fusile.targets.cpu.codegen.tensor import Tensor
 from fusile.targets.cpu.codegen.value import Value
 from fusile.targets.cpu.kernels.fused import write_any
 from fusile.targets.cpu.kernels.registry import kernel
-from fusile.targets.cpu.kernels.tile import tile_for
-from fusile.targets.cpu.packed_ops import PackedMatMul
+from fusile.targets.cpu.microkernels.tile import tile_for
+from fusile.targets.cpu.ops.packed import PackedMatMul
+from fusile.targets.cpu.ops.strip_attention import Attention
+from fusile.targets.cpu.passes.fuse_attention import product_in
 
 _MOST_ROWS = 216
 _SCORES_SHARE = 0.5  # of the second-level cache

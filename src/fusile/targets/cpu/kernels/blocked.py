@@ -8,12 +8,12 @@ from fusile.ir.dims import Size, at_most, ceil_divide, maximum, minimum, product
 from fusile.ir.dtypes import BOOL, INT64
 from fusile.ir.shape import Shape
 from fusile.targets.cpu.codegen.kernel import CACHE_LINE, Kernel
-from fusile.targets.cpu.codegen.memory import Pointer
+from fusile.targets.cpu.codegen.pointer import Pointer
 from fusile.targets.cpu.codegen.tensor import Lanes, Tensor, merge_axes
 from fusile.targets.cpu.codegen.value import Value
 from fusile.targets.cpu.kernels.epilogue import Epilogue
 from fusile.targets.cpu.kernels.panels import copy_panel
-from fusile.targets.cpu.kernels.tile import (
+from fusile.targets.cpu.microkernels.tile import (
     STREAMS,
     UNROLL,
     Piece,
@@ -23,7 +23,7 @@ from fusile.targets.cpu.kernels.tile import (
     sum_tile,
     tile_for,
 )
-from fusile.targets.cpu.packed_ops import Blocked, DirectMatMul
+from fusile.targets.cpu.ops.packed import Blocked, DirectMatMul
 
 _FMAS_PER_ELEMENT = 16  # that take as long as one element of a simple kernel
 

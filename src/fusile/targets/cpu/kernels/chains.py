@@ -10,7 +10,7 @@ from fusile.ir.shape import Shape, broadcast_dims
 from fusile.ops.pointwise import Erf, Exp, Log, Pow, Sigmoid, Tanh
 from fusile.ops.reduce import Reduce, neutral_element
 from fusile.targets.cpu.codegen.kernel import Kernel
-from fusile.targets.cpu.codegen.memory import rounded_to
+from fusile.targets.cpu.codegen.pointer import rounded_to
 from fusile.targets.cpu.codegen.tensor import Index, Lanes, Tensor, regrouped
 from fusile.targets.cpu.codegen.value import Value
 from fusile.targets.cpu.kernels.pointwise import combine, emit_chain

@@ -10,14 +10,14 @@ from fusile.targets.cpu.codegen.dots import WORD
 from fusile.targets.cpu.codegen.function import Code, Function
 from fusile.targets.cpu.codegen.isa import Isa
 from fusile.targets.cpu.codegen.kernel import CACHE_LINE, Kernel
-from fusile.targets.cpu.codegen.memory import Pointer
+from fusile.targets.cpu.codegen.pointer import Pointer
 from fusile.targets.cpu.codegen.tensor import Lanes, Tensor
 from fusile.targets.cpu.codegen.value import Value
 from fusile.targets.cpu.kernels.blocked import BlockedProduct, Task
 from fusile.targets.cpu.kernels.epilogue import Epilogue
 from fusile.targets.cpu.kernels.registry import kernel
-from fusile.targets.cpu.kernels.tile import NARROW_STREAMS, UNROLL, tile_for
-from fusile.targets.cpu.quantized_ops import NIBBLES, PackedDequantizingMatMul
+from fusile.targets.cpu.microkernels.tile import NARROW_STREAMS, UNROLL, tile_for
+from fusile.targets.cpu.ops.packed_quantized import NIBBLES, PackedDequantizingMatMul
 
 
 @kernel(PackedDequantizingMatMul)

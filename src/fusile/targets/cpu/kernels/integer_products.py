@@ -6,16 +6,16 @@ from fusile.targets.cpu.codegen.dots import WORD
 from fusile.targets.cpu.codegen.kernel import Kernel
 from fusile.targets.cpu.codegen.tensor import Tensor
 from fusile.targets.cpu.codegen.value import Value
-from fusile.targets.cpu.integer_panels import NO_PLACE
-from fusile.targets.cpu.integer_winograd import IntegerWinograd, transform_output, unscaled
 from fusile.targets.cpu.kernels.blocked import BlockedProduct, Task
 from fusile.targets.cpu.kernels.epilogue import Epilogue
-from fusile.targets.cpu.kernels.integer_tile import Spills, byte_routine, call_strip, half_routine
 from fusile.targets.cpu.kernels.products import as_matrices
 from fusile.targets.cpu.kernels.registry import kernel
-from fusile.targets.cpu.kernels.tile import Piece
 from fusile.targets.cpu.kernels.winograd import Winograd
-from fusile.targets.cpu.quantized_ops import (
+from fusile.targets.cpu.microkernels.integer_tile import Spills, byte_routine, call_strip, half_routine
+from fusile.targets.cpu.microkernels.tile import Piece
+from fusile.targets.cpu.ops.integer_panels import NO_PLACE
+from fusile.targets.cpu.ops.integer_winograd import IntegerWinograd, transform_output, unscaled
+from fusile.targets.cpu.ops.packed_quantized import (
     BlockedIntegers,
     PackedIntegerConvolution,
     PackedIntegerMatMul,

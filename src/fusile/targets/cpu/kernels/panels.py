@@ -4,7 +4,7 @@ from fusile.targets.cpu.codegen.kernel import Kernel
 from fusile.targets.cpu.codegen.tensor import Lanes, Tensor, as_value
 from fusile.targets.cpu.codegen.value import Value
 from fusile.targets.cpu.kernels.registry import kernel
-from fusile.targets.cpu.packed_ops import Pack
+from fusile.targets.cpu.ops.packed import Pack
 
 
 @kernel(Pack)

@@ -11,10 +11,10 @@ from fusile.ir.op import Op
 from fusile.ops import pointwise
 from fusile.targets.cpu.codegen import mathlib
 from fusile.targets.cpu.codegen.function import Function
-from fusile.targets.cpu.codegen.memory import rounded_to
+from fusile.targets.cpu.codegen.pointer import rounded_to
 from fusile.targets.cpu.codegen.tensor import Index, Tensor
 from fusile.targets.cpu.codegen.value import Value
-from fusile.targets.cpu.quantized_ops import RoundToByte
+from fusile.targets.cpu.ops.packed_quantized import RoundToByte
 
 
 def _divide(a: Value, b: Value) -> Value:

@@ -7,7 +7,7 @@ from fusile.targets.cpu.codegen.tensor import Tensor
 from fusile.targets.cpu.kernels.blocked import BlockedProduct
 from fusile.targets.cpu.kernels.epilogue import Epilogue
 from fusile.targets.cpu.kernels.registry import kernel
-from fusile.targets.cpu.packed_ops import BlockedMatMul, PackedConvolution, PackedMatMul
+from fusile.targets.cpu.ops.packed import BlockedMatMul, PackedConvolution, PackedMatMul
 
 
 @kernel(BlockedMatMul)

@@ -11,8 +11,8 @@ from fusile.targets.cpu.codegen.value import Value
 from fusile.targets.cpu.kernels.blocked import Split
 from fusile.targets.cpu.kernels.epilogue import Epilogue
 from fusile.targets.cpu.kernels.registry import kernel
-from fusile.targets.cpu.kernels.tile import Piece, call_tile, is_shallow, sum_tile, tile_for
-from fusile.targets.cpu.winograd import WinogradConvolution, transform_input, transform_output
+from fusile.targets.cpu.microkernels.tile import Piece, call_tile, is_shallow, sum_tile, tile_for
+from fusile.targets.cpu.ops.winograd import WinogradConvolution, transform_input, transform_output
 
 
 @kernel(WinogradConvolution)

@@ -16,7 +16,7 @@ from triton.compiler import ASTSource
 from triton.language.extra import libdevice
 
 from fusile.ir.dtypes import BOOL, DType, short_name
-from fusile.targets.gpu.arch import Arch
+from fusile.targets.gpu.codegen.arch import Arch
 from fusile.targets.gpu.codegen.kernel import Code
 
 VERSION: str = triton.__version__

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from fusile.ir.dims import Size, floor_divide, product, terms_of
 from fusile.ir.dtypes import BFLOAT16, FLOAT32, INT32, DType, as_dtype, working_type
 from fusile.ir.shape import Shape
-from fusile.targets.gpu.arch import Arch
+from fusile.targets.gpu.codegen.arch import Arch
 from fusile.targets.gpu.codegen.value import TYPES, Index, Value, constant
 
 _LINE_BYTES, _MOST_PREFETCHED = 128, 1 << 23

@@ -16,7 +16,7 @@ from fusile.targets.gpu.codegen.tensor import Span, Tensor, Walk, block, extent,
 from fusile.targets.gpu.codegen.value import TYPES, Value, constant
 from fusile.targets.gpu.kernels.pointwise import EMITTERS, emit_chain, may_be_quick
 from fusile.targets.gpu.kernels.registry import Sizer, Writer, kernel
-from fusile.targets.gpu.planning import Plan, element_plans, row_plans
+from fusile.targets.gpu.planning.plans import Plan, element_plans, row_plans
 
 _TRANSPOSED_WIDTH = 32
 

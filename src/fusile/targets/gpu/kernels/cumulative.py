@@ -10,7 +10,7 @@ from fusile.targets.gpu.codegen.tensor import Tensor, Walk, block, extent, tiles
 from fusile.targets.gpu.codegen.value import constant
 from fusile.targets.gpu.kernels.chains import along_rows
 from fusile.targets.gpu.kernels.registry import Sizer, Writer, kernel
-from fusile.targets.gpu.planning import Plan, row_plans
+from fusile.targets.gpu.planning.plans import Plan, row_plans
 
 
 @kernel(CumulativeSum)

@@ -16,7 +16,7 @@ from fusile.targets.gpu.codegen.tensor import Tensor, Walk, block, extent, tiles
 from fusile.targets.gpu.codegen.value import Value, constant, every
 from fusile.targets.gpu.kernels.chains import own_block
 from fusile.targets.gpu.kernels.registry import Sizer, Writer, kernel
-from fusile.targets.gpu.planning import Plan, element_plans
+from fusile.targets.gpu.planning.plans import Plan, element_plans
 
 FAULTS = "faults"
 """For each operand, a flag and the index from it that was out of range."""

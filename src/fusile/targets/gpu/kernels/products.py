@@ -16,7 +16,7 @@ from fusile.targets.gpu.codegen.value import Index, Value, constant
 from fusile.targets.gpu.kernels.epilogue import Epilogue
 from fusile.targets.gpu.kernels.registry import Sizer, Writer, kernel
 from fusile.targets.gpu.kernels.windows import Sliding
-from fusile.targets.gpu.planning import Plan, product_plans
+from fusile.targets.gpu.planning.plans import Plan, product_plans
 
 _EARLY_CELLS = 64  # for each thread; up to here, there are registers to hold an epilogue's operands during the loop
 

@@ -8,9 +8,9 @@ from typing import Any, TypeVar
 from fusile.ir.dims import Size
 from fusile.ir.op import Op
 from fusile.ir.shape import Shape
-from fusile.targets.gpu.arch import Arch
+from fusile.targets.gpu.codegen.arch import Arch
 from fusile.targets.gpu.codegen.kernel import Kernel
-from fusile.targets.gpu.planning import Plan
+from fusile.targets.gpu.planning.plans import Plan
 
 Sizer = Callable[[Size], int]
 

@@ -14,7 +14,7 @@ from fusile.targets.gpu.kernels.chains import own_block
 from fusile.targets.gpu.kernels.epilogue import Epilogue
 from fusile.targets.gpu.kernels.pointwise import EMITTERS
 from fusile.targets.gpu.kernels.registry import Sizer, Writer, kernel
-from fusile.targets.gpu.planning import Plan, element_plans
+from fusile.targets.gpu.planning.plans import Plan, element_plans
 
 _UNROLLED_TAPS = 9
 _WIDEST = 64  # channels; a block of more pixels finds more of its windows in the cache

@@ -1,0 +1,51 @@
+"""From a lowered instruction to its kernel."""
+
+import importlib
+import pkgutil
+from dataclasses import dataclass
+from functools import lru_cache
+
+from fusile.ir.dims import Size
+from fusile.ir.module import Instruction
+from fusile.ir.op import Op
+from fusile.ir.shape import Shape
+from fusile.ops.memory import unwrapped
+from fusile.ops.reduce import Reduce
+from fusile.ops.window import Convolution
+from fusile.targets.cpu import kernels
+from fusile.targets.cpu.codegen.function import Code
+from fusile.targets.cpu.codegen.isa import Isa
+from fusile.targets.cpu.codegen.kernel import Kernel
+from fusile.targets.cpu.codegen.pointer import NATIVE_TYPES
+from fusile.targets.cpu.kernels.fused import write_any
+from fusile.targets.cpu.kernels.pointwise import EMITTERS
+from fusile.targets.cpu.kernels.registry import has_writer
+from fusile.targets.cpu.passes.pack_weights import is_depthwise
+
+for _family in pkgutil.iter_modules(kernels.__path__):
+    importlib.import_module(f"{kernels.__name__}.{_family.name}")
+
+
+@dataclass(frozen=True)
+class CompiledKernel:
+    code: Code
+    tasks: Size
+    scratch_bytes: Size
+    sizes: tuple[Size, ...]  # the arguments after the tensors
+
+
+def has_kernel(at: Instruction) -> bool:
+    op = unwrapped(at.op)
+    if any(type(shape) is not Shape or shape.dtype not in NATIVE_TYPES for shape in (at.shape, *at.input_shapes)):
+        return False
+    if isinstance(op, Convolution):
+        return is_depthwise(at)
+    return isinstance(op, Reduce) or type(op) in EMITTERS or has_writer(op)
+
+
+@lru_cache(maxsize=1024)
+def write_kernel(op: Op, result: Shape, operands: tuple[Shape, ...], isa: Isa) -> CompiledKernel:
+    """Equal layers share one kernel, since weights are passed by address."""
+    k = Kernel(isa, [result, *operands])
+    write_any(k, op, *k.tensors)
+    return CompiledKernel(k.code(), k.tasks, k.scratch_bytes, tuple(k.sizes))

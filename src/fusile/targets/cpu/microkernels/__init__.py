@@ -1,0 +1,1 @@
+"""The innermost routines of products, which keep their sums in registers."""

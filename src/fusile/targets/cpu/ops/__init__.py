@@ -1,0 +1,1 @@
+"""The operators that only this target has."""

@@ -1,0 +1,148 @@
+"""Putting the quantized products into the forms that have kernels."""
+
+from functools import reduce
+
+import numpy as np
+
+from fusile.ir.builtins import Literal
+from fusile.ir.dims import static
+from fusile.ir.dtypes import FLOAT32, INT8, INT16, INT32, UINT8, Array
+from fusile.ir.module import Instruction, Module
+from fusile.ops.indexing import Concat
+from fusile.ops.pointwise import Add, Convert, Mul, Sub
+from fusile.ops.quantized_products import DequantizingMatMul, IntegerConvolution, IntegerMatMul
+from fusile.ops.views import Broadcast, Reshape, Transpose
+from fusile.ops.window import channels_last
+from fusile.passes.fuse.choose_layouts import with_channels_last
+from fusile.passes.rewriting import rewrite, rule
+from fusile.passes.simplify.canonicalize import simplify
+from fusile.targets.cpu.codegen.dots import WORD, Dot
+from fusile.targets.cpu.codegen.isa import Isa
+from fusile.targets.cpu.microkernels.tile import tile_for
+from fusile.targets.cpu.ops.integer_panels import IntegerPanels
+from fusile.targets.cpu.ops.integer_winograd import IntegerWinograd, transform_weights
+from fusile.targets.cpu.ops.packed import Pack
+from fusile.targets.cpu.ops.packed_quantized import (
+    NIBBLE_SHIFTS,
+    NIBBLES,
+    PackedDequantizingMatMul,
+    PackedIntegerConvolution,
+    PackedIntegerMatMul,
+)
+from fusile.targets.cpu.passes.pack_weights import is_depthwise, padded
+from fusile.targets.cpu.planning.plans import Plan, Planner, likeliest, plans_for
+
+_NIBBLE = 15
+
+
+def pack_quantized(module: Module, isa: Isa, threads: int = 1, choose: Planner = likeliest) -> None:
+    """Their weights are literals, since `fold_quantization` takes no others."""
+    width, dot = tile_for(isa, FLOAT32).columns, Dot.of(isa)
+
+    @rule(IntegerMatMul, IntegerConvolution, DequantizingMatMul)
+    def pack(at: Instruction) -> Instruction | None:
+        if is_depthwise(at):
+            return None
+        plan = choose(at, plans_for(at, isa, threads))
+        if isinstance(at.op, DequantizingMatMul):
+            return _dequantizing_matmul(at, at.op, plan, width)
+        if isinstance(at.op, IntegerConvolution):
+            return (
+                _winograd(at, at.op, plan, width)
+                if plan.winograd
+                else _integer_convolution(at, at.op, plan, width, dot)
+            )
+        return _integer_matmul(at, plan, width, dot)
+
+    if rewrite(module, [pack]):
+        simplify(module)
+
+
+def _in_whole_words(x: Instruction, axis: int) -> Instruction:
+    """The bytes that are added meet weights of zero."""
+    if not (spare := -static(x.dims[axis]) % WORD):
+        return x
+    return Concat(axis)(x, Broadcast(x.shape.resized(axis, spare).dims)(Literal(np.zeros((), UINT8))()))
+
+
+def _extended(array: Array, axis: int, multiple: int) -> Array:
+    widths = [(0, -size % multiple * (at == axis % array.ndim)) for at, size in enumerate(array.shape)]
+    return np.pad(array, widths) if array.shape[axis] % multiple else array
+
+
+def _integer_matmul(at: Instruction, plan: Plan, width: int, dot: Dot) -> Instruction:
+    a, weights = _in_whole_words(at.inputs[0], -1), _extended(at.inputs[1].op.evaluate(), 0, WORD)
+    run = len(weights) // WORD
+    panels = IntegerPanels.of(weights[np.newaxis], run, width, dot)
+    op = PackedIntegerMatMul(columns=weights.shape[1], chain=panels.chain, run=run, centre=dot.centre, **plan.blocks)
+    sums = op(a, Literal(panels.lines)(), Literal(panels.places)())
+    return Add()(sums, Literal(dot.centre * weights.sum(0, INT32))()) if dot.centre else sums
+
+
+def _integer_convolution(at: Instruction, op: IntegerConvolution, plan: Plan, width: int, dot: Dot) -> Instruction:
+    x, literal, zero = at.inputs
+    (batch, _, *spatial), (filters, channels, *window) = x.dims, (weights := literal.op.evaluate()).shape
+    if channels % WORD:
+        x = _in_whole_words(Reshape((batch, op.groups, channels, *spatial))(x), 2)
+        x = with_channels_last(Reshape((batch, op.groups * x.dims[2], *spatial))(x))
+    by_window = _extended(np.moveaxis(weights, 1, -1), -1, WORD)
+    matrices = by_window.reshape(op.groups, filters // op.groups, -1).swapaxes(1, 2)
+    run = by_window.shape[-1] // WORD * (window[-1] if op.groups == op.dilations[-1] == 1 else 1)
+    panels = IntegerPanels.of(matrices, run, width, dot)
+    packed = PackedIntegerConvolution(
+        strides=op.strides,
+        dilations=op.dilations,
+        channels_last=op.channels_last,
+        groups=op.groups,
+        window=tuple(window),
+        filters=filters,
+        chain=panels.chain,
+        run=run,
+        centre=dot.centre,
+        **plan.blocks,
+    )
+    pixels = Transpose(channels_last(x.shape.rank))(with_channels_last(padded(x, op, zero)))
+    return _less_zero(packed(pixels, Literal(panels.lines)(), Literal(panels.places)()), weights, zero, dot.centre)
+
+
+def _winograd(at: Instruction, op: IntegerConvolution, plan: Plan, width: int) -> Instruction:
+    x, literal, zero = at.inputs
+    weights = literal.op.evaluate()
+    packed = IntegerWinograd(
+        pads=op.pads,
+        channels_last=op.channels_last,
+        size=plan.winograd,
+        filters=len(weights),
+        block_tiles=plan.rows,
+        least_tasks=plan.tasks,
+    )
+    return _less_zero(packed(x, Literal(transform_weights(weights, plan.panels, width))(), zero), weights, zero, 0)
+
+
+def _less_zero(sums: Instruction, weights: Array, zero: Instruction, centre: int) -> Instruction:
+    """From a convolution of the bytes less `centre` to that of the bytes less `zero`."""
+    totals = Literal(weights.sum(tuple(range(1, weights.ndim)), INT32, keepdims=True)[:, 0])()
+    return Sub()(sums, Mul()(Sub()(Convert(INT32)(zero), Literal(np.array(centre, INT32))()), totals))
+
+
+def _dequantizing_matmul(at: Instruction, op: DequantizingMatMul, plan: Plan, width: int) -> Instruction:
+    levels, scales, zeros = (x.op.evaluate() for x in at.inputs[1:])
+    low, high = int(levels.min()), int(levels.max())
+    centre_fits = max(high - int(zeros.min()), int(zeros.max()) - low) <= np.iinfo(INT8).max
+    per_line = (
+        NIBBLES if high - low <= _NIBBLE and centre_fits and op.group % NIBBLES == len(levels) % NIBBLES == 0 else 1
+    )
+    if per_line == NIBBLES:
+        nibbles = levels - levels.dtype.type(low)
+        stored = reduce(
+            np.bitwise_or, (nibbles[row::NIBBLES].astype(INT32) << shift for row, shift in enumerate(NIBBLE_SHIFTS))
+        )
+        zeros = zeros - low
+    else:
+        shift = 128 if high > np.iinfo(INT8).max else 0
+        stored, zeros = (levels - levels.dtype.type(shift)).astype(INT8), zeros - shift
+    arrays = [stored, scales]
+    if zeros.any():
+        arrays.append(zeros.astype(INT8 if np.array_equal(zeros.astype(INT8), zeros) else INT16))
+    packed = PackedDequantizingMatMul(columns=levels.shape[1], group=op.group, per_line=per_line, **plan.blocks)
+    return packed(at.inputs[0], *(Literal(Pack(width).evaluate(array))() for array in arrays))

@@ -1,0 +1,56 @@
+"""The passes of the CPU target, in order."""
+
+from functools import partial
+
+from fusile import passes
+from fusile.ir.module import Instruction
+from fusile.ops.indexing import Concat
+from fusile.passes.forget_buffers import forget_buffers
+from fusile.passes.quantize.fold_quantization import fold_quantization
+from fusile.passes.runner import Pass
+from fusile.targets import Options
+from fusile.targets.cpu.codegen.isa import Isa
+from fusile.targets.cpu.codegen.pointer import NATIVE_TYPES
+from fusile.targets.cpu.kernels.writing import has_kernel
+from fusile.targets.cpu.passes.fuse_attention import fuse_attention
+from fusile.targets.cpu.passes.pack_quantized import pack_quantized
+from fusile.targets.cpu.passes.pack_weights import pack_weights, widen_sums
+from fusile.targets.cpu.passes.requantize import merge_scales, round_to_bytes, skip_unstored_bytes
+from fusile.targets.cpu.planning.plans import Planner
+
+
+def _gets_buffer(at: Instruction) -> bool:
+    """A concat needs no kernel of its own: `eliminate_concat` turns it into its parts'."""
+    return has_kernel(at) or (isinstance(at.op, Concat) and at.dtype in NATIVE_TYPES)
+
+
+MEMORY = passes.AllocationModel(has_kernel=_gets_buffer)
+
+
+def cpu_passes(options: Options, isa: Isa, threads: int, choose: Planner) -> list[Pass]:
+    return [
+        forget_buffers,
+        passes.specialize,
+        widen_sums,
+        fold_quantization,
+        round_to_bytes,
+        passes.rewrite_quantization,
+        passes.simplify,
+        passes.merge_products,
+        *((*narrowing, widen_sums) if (narrowing := options.precision_passes()) else ()),
+        merge_scales,
+        passes.choose_layouts,
+        partial(pack_quantized, isa=isa, threads=threads, choose=choose),
+        partial(pack_weights, isa=isa, threads=threads, choose=choose),
+        partial(passes.fuse, fusible=has_kernel),
+        skip_unstored_bytes,
+        fuse_attention,
+        passes.auto_contiguous,
+        partial(passes.lowering, model=MEMORY),
+        passes.eliminate_contiguous,
+        partial(passes.replace_allocate, model=MEMORY),
+        passes.adjust_allocation,
+        passes.eliminate_concat,
+        passes.inplace,
+        passes.plan_memory,
+    ]

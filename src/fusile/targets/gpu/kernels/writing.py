@@ -1,0 +1,106 @@
+"""From a lowered instruction to its kernel."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from fusile.ir.dims import Size, maximum, symbols, value_of
+from fusile.ir.dtypes import INT32, INT64, DType
+from fusile.ir.module import Instruction
+from fusile.ir.op import Op
+from fusile.ir.shape import Shape
+from fusile.ops.fused import Fused
+from fusile.ops.matmul import Anchor
+from fusile.ops.memory import unwrapped
+from fusile.ops.pointwise import Pointwise
+from fusile.ops.reduce import Reduce
+from fusile.ops.window import Convolution
+from fusile.targets.gpu.codegen.arch import Arch
+from fusile.targets.gpu.codegen.kernel import Code, Kernel
+from fusile.targets.gpu.codegen.tensor import Tensor
+from fusile.targets.gpu.codegen.value import TYPES
+from fusile.targets.gpu.kernels.epilogue import Chain, Epilogue
+from fusile.targets.gpu.kernels.pointwise import EMITTERS, may_be_quick
+from fusile.targets.gpu.kernels.registry import WRITERS, Writer
+from fusile.targets.gpu.kernels.windows import Channelwise
+from fusile.targets.gpu.planning.plans import Plan, power_of_two
+
+_NARROW_INDICES = 1 << 30  # elements; this leaves 32 bits room for a block that hangs over the end
+
+
+def has_kernel(at: Instruction) -> bool:
+    op = unwrapped(at.op)
+    native = all(type(shape) is Shape and shape.dtype in TYPES for shape in (at.shape, *at.input_shapes))
+    return native and (isinstance(op, Reduce) or type(op) in EMITTERS or type(op) in WRITERS)
+
+
+class Argument(NamedTuple):
+    shape: Shape
+    aligned: bool
+    constant: bool
+
+
+@dataclass(frozen=True)
+class WrittenKernel:
+    code: Code
+    programs: Size
+    scratch: Mapping[str, Size]  # bytes, for each pointer after the tensors'
+    sizes: tuple[Size, ...]  # the arguments after the pointers
+
+
+class Choices(NamedTuple):
+    """The plans for a range of sizes: those that round up to the same powers of two."""
+
+    plans: tuple[Plan, ...]
+    index_type: DType
+    rounded_sizes: tuple[int, ...]
+
+
+class Problem:
+    """An operator on tensors of given shapes, the result's first. Equal layers share one, and so its kernels."""
+
+    def __init__(self, op: Op, arguments: Sequence[Argument], arch: Arch, tf32: bool) -> None:
+        self.arguments, self.arch, self.tf32 = arguments, arch, tf32
+        result, *operands = shapes = [argument.shape for argument in arguments]
+        self.op = Fused.of(op, operands) if isinstance(op, Anchor | Pointwise | Reduce) else op
+        self.anchor = self.op.anchor if isinstance(self.op, Fused) else None
+        self._spans = [reach(shape) for shape in shapes]
+        self.symbols = op.symbols.union(symbols(*self._spans), *(shape.symbols for shape in shapes))
+        op = self.op
+        if isinstance(op, Fused) and self.anchor:
+            outer = dict(zip(op.body.parameters.values(), operands, strict=True))
+            op, operands = self.anchor.op, [outer[x] for x in self.anchor.inputs]
+        depthwise = isinstance(op, Convolution) and op.is_depthwise(operands[1])
+        self.writer: Writer = (Channelwise if depthwise else WRITERS[type(op)])(op, result, operands, arch, tf32)
+
+    def choices(self, sizes: Mapping[str, int], most: int) -> Choices:
+        asked: list[int] = []
+
+        def rounded(size: Size) -> int:
+            asked.append(size if isinstance(size, int) else (value := value_of(size, sizes)) and power_of_two(value))
+            return asked[-1]
+
+        plans = tuple(self.writer.plans(rounded)[:most])
+        counts = (*self._spans, *(argument.shape.elements for argument in self.arguments))
+        wide = max(value_of(count, sizes) for count in counts) >= _NARROW_INDICES
+        return Choices(plans[:1] if 0 in asked else plans, INT64 if wide else INT32, tuple(asked))
+
+    def write(self, plan: Plan, index_type: DType) -> WrittenKernel:
+        k = Kernel(self.arch, index_type, self.tf32)
+        result, *operands = (Tensor(k, k.pointer(x.shape.dtype, x.aligned), x.shape) for x in self.arguments)
+        weights = (tensor for tensor, x in zip(operands, self.arguments[1:], strict=True) if x.constant)
+        k.await_earlier_kernels({x.pointer: x.shape for x in weights} if isinstance(self.op, Fused) else {})
+        if isinstance(self.op, Fused) and self.anchor:
+            tensors = dict(zip(self.op.body.parameters.values(), operands, strict=True))
+            chain = Chain(k, self.anchor, self.op.body.results[0], tensors, may_be_quick(self.op.body))
+            self.writer.write(k, plan, Epilogue(chain, result), *(tensors[x] for x in self.anchor.inputs))
+        else:
+            self.writer.write(k, plan, result, *operands)
+        code = k.code(self.writer.op.name, plan.warps, plan.stages)
+        return WrittenKernel(code, k.program_count, k.scratch, tuple(k.sizes))
+
+
+def reach(shape: Shape) -> Size:
+    """No element lies further from the first, in either direction, than this many."""
+    steps = [(dim - 1) * stride for dim, stride in zip(shape.dims, shape.strides, strict=True)]
+    return sum(maximum(step, -step) for step in steps) + 1

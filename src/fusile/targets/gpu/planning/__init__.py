@@ -1,0 +1,1 @@
+"""Choosing how each kernel divides its work."""
