@@ -105,6 +105,6 @@ def test_a_program_longer_than_pythons_stack_is_copied_and_pickled(duplicate):
     x = y = program.main.add_parameter("x", fusile.Shape("float32", [fusile.Dim("n")]))
     for _ in range(1100):
         y = program.main.add_instruction(fusile.make_op("add"), y, x)
-    fusile.passes.fuse.grouping(program.main)
+    fusile.passes.fuse(program.main)
     twin = duplicate(program)
     assert twin == program and twin.evaluate({"x": [1, 2]})[0].tolist() == [1101, 2202]

@@ -52,7 +52,7 @@ def test_a_crowd_of_live_buffers_never_overlaps_and_still_shares_memory(window, 
         for value in due[step]:
             part = main.add_instruction(fusile.make_op("reduce_sum", axes=[0, 1]), value)
             total = main.add_instruction(fusile.make_op("add"), total, part)
-    fusile.passes.run_passes(main, [fusile.passes.memory.lowering, fusile.passes.memory.plan_memory])
+    fusile.passes.run_passes(main, [fusile.passes.lowering, fusile.passes.plan_memory])
     aliases, places = Aliases.of(main), [at for at in main if isinstance(at.op, Place)]
     first, last = np.array([(aliases.place[at], aliases.last_read(at)) for at in places]).T
     together = np.triu(first <= last[:, None], 1)

@@ -1,5 +1,6 @@
 """Transformations of a module, a pass to a file. A pass is a function that edits the module it is given."""
 
+from fusile.passes import old_paths  # noqa: F401
 from fusile.passes.fuse.choose_layouts import choose_layouts
 from fusile.passes.fuse.grouping import fuse
 from fusile.passes.memory.adjust_allocation import adjust_allocation

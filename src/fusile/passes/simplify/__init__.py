@@ -1,1 +1,5 @@
 """Passes that bring a program into its canonical form."""
+
+from fusile.passes.simplify.canonicalize import simplify
+
+__all__ = ["simplify"]
