@@ -1,5 +1,6 @@
 """The disk cache of `compile`."""
 
+import operator
 import os
 import signal
 import stat
@@ -16,11 +17,14 @@ import pytest
 
 import fusile
 from fusile import FusileError
+from fusile.ops.pointwise import Add
 from fusile.runtime import blocks
 from fusile.storage import archive, saved
 from fusile.storage import disk_cache as cache
 from fusile.targets import cpu
 from fusile.targets.cpu.codegen.isa import host_isa
+from fusile.targets.cpu.kernels.pointwise import EMITTERS
+from fusile.targets.cpu.kernels.writing import write_kernel
 from tests.oracle import assert_same, parse_model
 from tests.test_stream import DECODER, EMPTY, PAIRS
 
@@ -122,6 +126,18 @@ def test_options_the_processor_and_the_code_are_noticed(path, monkeypatch, compi
     monkeypatch.setattr(saved, "code_fingerprint", lambda: "edited")
     fusile.compile(path)
     assert len(compilations) == len(options) + 2
+
+
+def test_faulty_machine_code_of_an_earlier_release_is_never_run(path, tmp_path, monkeypatch):
+    with monkeypatch.context() as earlier:
+        earlier.setattr(saved, "code_fingerprint", lambda: "earlier")
+        earlier.setitem(EMITTERS, Add, operator.sub)
+        write_kernel.cache_clear()
+        fusile.compile(path).save(file := tmp_path / "model.fusile")
+        write_kernel.cache_clear()
+        earlier.setitem(EMITTERS, Add, operator.add)
+        assert factor_of(path) == fusile.load(file).run(FEEDS)[0].mean() == 0  # both hold the fault
+    assert factor_of(path) == fusile.load(file).run(FEEDS)[0].mean() / 2 == 3
 
 
 def test_the_fingerprint_of_the_code_sees_any_edit(tmp_path, monkeypatch):

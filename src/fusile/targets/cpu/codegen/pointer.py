@@ -43,6 +43,14 @@ def rounded_to(value: Value, dtype: DType) -> Value:
     return _decoded(_encoded(value, dtype), dtype) if dtype in (FLOAT16, BFLOAT16) else value
 
 
+def _opaque(mask: Value) -> Value:
+    """The same lanes, by way of an empty piece of assembly that LLVM cannot see through."""
+    emit, bits = mask.function.emit, f"i{mask.lanes}"
+    word = emit(f"bitcast {mask} to {bits}")
+    word = emit(f'call {bits} asm "", "=r,0"({bits} {word}) nounwind willreturn memory(none)')
+    return replace(mask, text=emit(f"bitcast {bits} {word} to {mask.type}"))
+
+
 @dataclass(frozen=True, eq=False)
 class Pointer:
     """The address of an element. Adding a vector gives a vector of addresses, which gathers and scatters."""
@@ -99,8 +107,17 @@ class Pointer:
             self.function.do(f"store {stored}, {self}, align 1")
         else:
             active = self.function.constant(True, BOOL) if mask is None else mask
+            active = active.splat(stored.lanes)
+            if self._needs_opaque_mask(stored):
+                active = _opaque(active)
             name = self._masked("store" if self.lanes == 1 else "scatter", stored.lanes)
-            self.function.call(name, [stored, self, active.splat(stored.lanes)], align=1)
+            self.function.call(name, [stored, self, active], align=1)
+
+    def _needs_opaque_mask(self, stored: Value) -> bool:
+        """AVX-512 can narrow integers as it stores them. If LLVM 22 knows that one lane of such a store is on, it
+        writes that lane at its former width, over the neighbours."""
+        may_be_narrowed = stored.dtype.kind != "f" and stored.dtype.itemsize < 8
+        return may_be_narrowed and self.lanes == 1 and "+avx512" in self.function.isa.features
 
     def __getitem__(self, index: Operand) -> Value:
         return (self + index).load()
