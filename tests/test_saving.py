@@ -3,6 +3,7 @@
 import json
 import os
 import pickle
+import stat
 import subprocess
 import sys
 from dataclasses import replace
@@ -19,6 +20,7 @@ from fusile.storage import archive, saved
 from fusile.storage.archive import Writer
 from fusile.targets import cpu
 from fusile.targets.cpu.codegen.isa import host_isa
+from fusile.tools.feeds import save_outputs
 from tests.networks import NETWORKS
 from tests.oracle import assert_same, parse_model
 from tests.programs import program
@@ -204,6 +206,43 @@ def test_a_small_engine_holds_no_file_and_a_large_one_only_while_it_lives(path, 
     assert is_open()
     del engine
     assert not is_open()
+
+
+WRITERS = {
+    "engine": lambda path: fusile.compile(ADD, "ref").save(path),
+    "outputs": lambda path: save_outputs(path, [("x", BROADCAST["x"])]),
+}
+
+
+@pytest.mark.parametrize("writer", WRITERS)
+@pytest.mark.parametrize("mode", [0o600, 0o664, 0o755])
+def test_saving_over_a_file_keeps_its_mode(writer, mode, path):
+    path.write_bytes(b"old")
+    path.chmod(mode)
+    WRITERS[writer](path)
+    assert stat.S_IMODE(path.stat().st_mode) == mode and path.read_bytes() != b"old"
+
+
+@pytest.mark.parametrize("writer", WRITERS)
+@pytest.mark.parametrize("dangling", [False, True])
+def test_saving_follows_a_symbolic_link(writer, dangling, path):
+    (real := path.parent / "versions" / "first").parent.mkdir()
+    path.symlink_to("versions/first")
+    if not dangling:
+        real.write_bytes(b"old")
+    WRITERS[writer](path)
+    assert path.is_symlink() and real.read_bytes() != b"old" and list(real.parent.iterdir()) == [real]
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [(os.mkfifo, "not a regular file"), (os.mkdir, "a folder"), (lambda path: path.symlink_to(path), "symbolic links")],
+)
+def test_what_is_no_file_is_not_saved_over(make, message, path):
+    make(path)
+    with pytest.raises(FusileError, match=f"Cannot write .*{message}"):
+        WRITERS["engine"](path)
+    assert not path.is_file() and list(path.parent.iterdir()) == [path]
 
 
 def test_a_failed_save_leaves_the_old_file_and_nothing_else(path, monkeypatch):

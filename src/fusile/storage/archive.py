@@ -9,18 +9,20 @@ Numbers are little-endian, and checksums are XXH3-128. Every byte of the file is
 
 from __future__ import annotations
 
+import errno
 import io
 import itertools
 import json
 import os
 import secrets
+import stat
 import struct
 import sys
 import threading
 import weakref
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -54,7 +56,32 @@ def _padded(size: int) -> int:
 
 
 @contextmanager
-def replacing(path: Path, permissions: int = 0o666) -> Iterator[BinaryIO]:
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """`superseding`, for a user's file: a link leads to the new one, which keeps the old one's mode and owner."""
+    path = Path(os.path.realpath(path))
+    try:
+        old = path.stat()
+    except FileNotFoundError:
+        old = None
+    if old and not stat.S_ISREG(old.st_mode):
+        raise OSError(errno.EINVAL, "it is a folder" if stat.S_ISDIR(old.st_mode) else "it is not a regular file")
+    with superseding(path, 0o600 if old else 0o666) as file:
+        if old:
+            _inherit(Path(file.name), old)
+        yield file
+
+
+def _inherit(path: Path, old: os.stat_result) -> None:
+    if sys.platform != "win32":
+        with suppress(OSError):  # a member of the group may hand a file to it, and only root to another user
+            os.chown(path, -1, old.st_gid)
+            os.chown(path, old.st_uid, -1)
+    with suppress(PermissionError):  # some file systems have no modes
+        path.chmod(stat.S_IMODE(old.st_mode))
+
+
+@contextmanager
+def superseding(path: Path, permissions: int) -> Iterator[BinaryIO]:
     """A new file, which takes the place of `path` once it is whole."""
     partial = path.with_name(f".{secrets.token_hex(8)}{PARTIAL}")
     try:

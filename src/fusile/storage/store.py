@@ -14,7 +14,7 @@ from pathlib import Path
 import platformdirs
 
 from fusile.errors import FusileError
-from fusile.storage.archive import PARTIAL, Archive, Writer, replacing
+from fusile.storage.archive import PARTIAL, Archive, Writer, superseding
 
 DEFAULT_MEGABYTES = 10_000
 _ABANDONED_SECONDS = 3600  # after which a partial file's writer must be dead
@@ -65,7 +65,7 @@ class Store:
 
     def write(self, name: str, fill: Callable[[Writer], None]) -> None:
         """With no sync: an entry that a crash leaves unfinished fails its checksums."""
-        with suppress(OSError, FusileError), replacing(self.folder / name, 0o600) as file:
+        with suppress(OSError, FusileError), superseding(self.folder / name, 0o600) as file:
             fill(writer := Writer(file))
             writer.finish()
         with suppress(OSError):
