@@ -160,9 +160,61 @@ def test_a_loop_ends_on_its_condition(target, limit):
     assert_compiled_once(model, target, *({"x": ramp(2), "most": np.array(most, np.float32)} for most in (1, 1000)))
 
 
-def test_without_a_condition_input_the_one_of_the_body_is_ignored(target):
-    model = loop_model("float[2] x", "next = Add(v, v)  more = Not(on)", 'trips, "", x', False, weights=ints(trips=3))
-    assert_same(fusile.compile(model, target).run({"x": ramp(2)}), [8 * ramp(2)])
+def test_a_loop_without_a_condition_input_obeys_that_of_its_body(target):
+    """ONNX Script's `for ... break`."""
+    body = "next = Add(v, v)  row = Neg(v)  top = ReduceMax <keepdims = 0> (next)  more = Less(top, most)"
+    model = loop_model("float[n] x, float most", body, 'trips, "", x', weights=ints(trips=20))
+    calls = [{"x": ramp(2), "most": np.array(most, np.float32)} for most in (10, 0, 1e9)]
+    assert_compiled_once(model, target, *calls)
+    last, rows = fusile.compile(model, target).run(calls[0])
+    assert (last.tolist(), len(rows)) == ([8, 16], 3)
+
+
+def interleaving(split):
+    """What PyTorch writes for `repeat_interleave` with a count for each row."""
+    return parse_model(
+        f"""g (float[n, 2] x, int64[n] counts, int64[n] lengths) => (y) {{
+            n = Shape(counts)  ones = ConstantOfShape <value = int64[1] {{1}}> (n)
+            each_count = SplitToSequence(counts {split})  each_row = SplitToSequence(x {split})
+            empty = SequenceEmpty()
+            list = Loop(n, go, empty) <body = step (int64[1] at, bool on, before) => (bool more, after) {{
+                count = SequenceAt(each_count, at)  row = SequenceAt(each_row, at)
+                deep = Unsqueeze(row, one)  dims = Concat <axis = 0> (one, count, two)
+                copies = Expand(deep, dims)  flat = Reshape(copies, rows)
+                after = SequenceInsert(before, flat)  more = Identity(on)
+            }}>
+            y = ConcatFromSequence <axis = 0> (list)
+        }}""",
+        weights={"go": YES, **ints(one=[1], two=[2], rows=[-1, 2], single=1)},
+    )
+
+
+@pytest.mark.parametrize("split", [", ones", ", single", "", ", lengths"])
+def test_a_loop_that_takes_a_shape_from_an_item_compiles_once(target, rng, split):
+    engine = fusile.compile(interleaving(split), target)
+    for rows in (5, MAX_UNROLLED + 44, 1):
+        counts = rng.integers(0, 4, rows)
+        [y] = engine.run({"x": ramp(rows, 2), "counts": counts, "lengths": np.ones(rows, np.int64)})
+        assert_same(y, np.repeat(ramp(rows, 2), counts, 0))
+    assert engine.variants == 1
+
+
+def test_steps_are_unrolled_if_their_items_give_shapes_of_other_ranks(target):
+    model = parse_model("""g (int64 trips, float[1] x, seq(int64[?]) shapes) => (y) <bool go = {1}> {
+        y = Loop(trips, go, x) <body = step (int64 i, bool on, v) => (on, next) {
+            dims = SequenceAt(shapes, i)  wide = Expand(v, dims)  next = ReduceSum <keepdims = 0> (wide)
+        }>
+    }""")
+    lists = [[2, 3], [4, 1], [2, 2]], [[2, 3], [4, 1], [5], [2, 2, 2]]
+    calls = ({"x": ramp(1), "shapes": [*map(np.int64, shapes)], **ints(trips=len(shapes))} for shapes in lists)
+    assert_agrees(model, target, *calls)
+
+
+def test_an_axis_from_data_that_all_steps_share_needs_one_body(target):
+    body = "mean = ReduceMean(v, axes)  next = Sub(v, mean)"
+    model = loop_model("int64 trips, float[2, 3] x, int64[1] axes", body, rows=False, weights={"go": YES})
+    calls = ({"x": ramp(2, 3), **ints(trips=trips, axes=[1])} for trips in (MAX_UNROLLED + 1, 2))
+    assert_compiled_once(model, target, *calls)
 
 
 def test_a_counted_loop_has_a_known_length():

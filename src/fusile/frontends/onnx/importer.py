@@ -105,6 +105,7 @@ class Scope:
     path: str = ""
     outermost: bool = True
     imported: NodeCounter = field(default_factory=NodeCounter)  # by all scopes together
+    answers: dict[Hashable, Array] = field(default_factory=dict)  # that `peek` gave, in all scopes
 
     def run(self, graph: Graph, inputs: Sequence[Value | None], wanted: Sequence[bool] | None = None) -> list[Any]:
         if wanted:
@@ -202,14 +203,20 @@ class Scope:
         bind_sizes(self.signature, self.example, sizes)
         return sizes
 
-    def peek(self, instruction: Instruction) -> tuple[Array, bool]:
-        """The instruction's value, and whether another call may give another."""
+    def peek(self, instruction: Instruction, question: Hashable) -> tuple[Array, bool]:
+        """The instruction's value, and whether another call may give another.
+
+        Inside a body it is a guess: the answer that the same `question` got in a step that was inlined.
+        """
         if (data := evaluate_constant(instruction)) is not None:
             return data, False
         if not self.outermost:
+            if question in self.answers:
+                return self.answers[question], True
             raise FusileError("a value that decides a rank or an axis is known only while a subgraph runs")
         if self.example is None:
             raise NeedsExample(f"{instruction.describe()} decides a rank or an axis, but is known only in a call.")
         seen: dict[bool, Any] = {}
         evaluate(self.module, self.example, observe=lambda at, value, _: seen.setdefault(at is instruction, value))
-        return np.array(seen[True]), True
+        self.answers[question] = np.array(seen[True])
+        return self.answers[question], True

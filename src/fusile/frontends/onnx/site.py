@@ -41,6 +41,7 @@ class Site:
     origin: Origin
     path: str  # tells this node from all others, and is the same in every variant
     _fresh: list[Dim] = field(default_factory=list)
+    _peeks: int = 0
 
     @property
     def opset(self) -> int:
@@ -109,7 +110,9 @@ class Site:
             for guard in guards_for_value(value.instruction, sizes):
                 self.assume(guard)
             return value_at(value.instruction, sizes)
-        data, varies = self.scope.peek(self.emit(value).instruction)
+        self._peeks += 1
+        question = self.origin, self.node.outputs, self._peeks
+        data, varies = self.scope.peek(self.emit(value).instruction, question)
         if varies:
             self.emit(apply(Expect(Literal(data)), value))
         return data

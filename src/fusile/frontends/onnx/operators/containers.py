@@ -19,8 +19,10 @@ from fusile.ir.op import normalize_axis
 from fusile.ir.shape import OptionalShape, SequenceShape, Shape, TupleShape
 from fusile.ops import containers
 from fusile.ops.control import MapSequence
+from fusile.ops.views import Broadcast
 
 _MAX_LISTED = 1024  # items; a split into more is left to the run
+_WRONG_TOTAL = "the lengths add up to {}, but the axis has size {}"
 
 
 @dataclass(frozen=True, eq=False)
@@ -114,16 +116,30 @@ def split_to_sequence(site: Site, x: Value, split: Value | None = None, *, axis:
     if not is_integer(lengths.dtype) or lengths.rank > 1:
         raise FusileError(f"the lengths are an integer or a vector of them, not {lengths.shape}")
     if (edges := _edges(site, x.dims[axis], lengths)) is None:
-        return apply(containers.SplitItems(axis), x, *([] if drops_axis else [lengths]))
+        if drops_axis:
+            return apply(containers.SplitItems(axis), x)
+        if (length := _common_length(x.dims[axis], lengths)) is None:
+            return apply(containers.SplitItems(axis), x, lengths)
+        count = lengths.dims[0] if lengths.rank else x.dims[axis] // length
+        site.assume(Guard(count * length, "==", x.dims[axis], _WRONG_TOTAL))
+        return apply(containers.SplitItems(axis), x.reshape(*x.dims[:axis], count, length, *x.dims[axis + 1 :]))
     parts = (x.slice(axis, start, end) for start, end in pairwise(edges))
     return _listed(part.squeeze(axis) if drops_axis else part for part in parts)
+
+
+def _common_length(size: Size, lengths: Value) -> int | None:
+    """The length that all items have, if it is known. A loop over them can then have one body."""
+    data = Value(lengths.instruction.inputs[0]).data if isinstance(lengths.instruction.op, Broadcast) else lengths.data
+    if data is None or not data.size or (length := int(data.min())) != data.max() or length < 1:
+        return None
+    return length if lengths.rank or size % length == 0 else None
 
 
 def _edges(site: Site, size: Size, lengths: Value) -> list[Size] | None:
     """Where each item begins and where the last one ends, if their number is known."""
     if lengths.rank and isinstance(count := lengths.dims[0], int) and count <= _MAX_LISTED:
         edges = list(accumulate([0, *site.sizes(lengths)]))
-        site.assume(Guard(edges[-1], "==", size, "the lengths add up to {}, but the axis has size {}"))
+        site.assume(Guard(edges[-1], "==", size, _WRONG_TOTAL))
         return edges
     if not lengths.rank and lengths.data is not None and isinstance(size, int):
         step = int(lengths.data)

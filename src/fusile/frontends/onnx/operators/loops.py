@@ -42,7 +42,10 @@ def stack_rows(rows: Sequence[Value], declared: Shape) -> Value:
 def loop(
     site: Site, limit: Value | None = None, proceed: Value | None = None, *initial: Value, body: Graph
 ) -> list[Value]:
-    """Steps that cannot share a closed body are inlined, as many as the present call takes."""
+    """Steps that cannot share a closed body are inlined, as many as the present call takes.
+
+    The body's condition ends the loop even if none goes in, as in ONNX Runtime: ONNX Script's `break` relies on it.
+    """
     if len(body.inputs) != 2 + len(initial) or len(body.outputs) <= len(initial):
         raise FusileError(
             f"it carries {len(initial)} values, but its body has {len(body.inputs)} inputs "
@@ -53,7 +56,6 @@ def loop(
         limit=constant(_ENDLESS, INT64) if limit is None else limit.reshape().astype(INT64),
         proceed=constant(True) if proceed is None else as_condition(proceed),
         carried=list(initial),
-        counted=limit is not None and proceed is None,
     )
     while True:
         count = len(state.steps)
@@ -87,7 +89,6 @@ class _LoopState:
     limit: Value
     proceed: Value
     carried: list[Value]
-    counted: bool  # the body's condition is ignored
     steps: list[list[Value]] = field(default_factory=list)  # the rows that each gave
 
     def inline_step(self, site: Site) -> None:
@@ -121,7 +122,7 @@ class _LoopState:
             for value, (_, declared) in zip((count, constant(True)), self.graph.inputs, strict=False)
         ]
         proceed, *results = site.inline(self.graph, [*controls, *carried], label)
-        return [constant(True) if self.counted else as_condition(proceed), *results]
+        return [as_condition(proceed), *results]
 
     def _settled_body(self, site: Site) -> tuple[Subgraph, list[Shape], list[Shape]]:
         """Loosens the carried shapes until they cover what the body makes of them. Returns both with the body."""
