@@ -34,14 +34,23 @@ Case = tuple[onnx.ModelProto, list | None]
 
 # Nodes for the operators that the onnx package does not test on their own: attributes, and inputs.
 SAMPLES = {
+    "Affine": "float[2]",
     "ConcatFromSequence<axis = 0>": "seq(float[2])",
+    "Crop<border = [1, 1, 1, 1]>": "float[1,3,8,8]",
+    "DynamicSlice": "float[8] int64[1] int64[1]",
+    "ImageScaler": "float[1,3,8,8]",
     "MaxRoiPool<pooled_shape = [2, 2]>": "float[1,3,8,8] float[2,5]",
+    "MemcpyFromHost": "float[2]",
+    "MemcpyToHost": "float[2]",
     "Multinomial": "float[2,4]",
     "Optional": "float[2]",
+    "ParametricSoftplus": "float[2]",
     "RandomNormal<shape = [2]>": "",
     "RandomNormalLike": "float[2]",
     "RandomUniform<shape = [2]>": "",
     "RandomUniformLike": "float[2]",
+    "Scale": "float[2]",
+    "ScaledTanh": "float[2]",
     "SequenceAt": "seq(float[2]) int64",
     "SequenceConstruct": "float[2] float[2]",
     "SequenceEmpty": "",

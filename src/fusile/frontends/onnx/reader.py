@@ -73,6 +73,12 @@ def element_type(code: int) -> DType:
         raise FusileError(f"{code} is not an ONNX element type") from None
 
 
+def type_code(name: str) -> int:
+    if (found := onnx.TensorProto.DataType.DESCRIPTOR.values_by_name.get(name.upper())) is None:
+        raise FusileError(f"{name!r} is not an ONNX element type")
+    return int(found.number)
+
+
 def _bits(dtype: DType) -> int:
     if is_float(dtype) or is_integer(dtype):
         return int((ml_dtypes.finfo if is_float(dtype) else ml_dtypes.iinfo)(dtype).bits)

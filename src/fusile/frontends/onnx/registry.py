@@ -13,10 +13,11 @@ A first parameter of type `Site` receives the node's context.
 """
 
 import inspect
+import sys
 import types
 import typing
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Any, TypeVar
 
 from fusile.builder.value import Value, constant
@@ -43,11 +44,15 @@ _FROM_INPUT: dict[Any, Callable[[Site, Value], Any]] = {
     float: lambda site, value: float(site.constant(value).item()),
 }
 
+# Opset 7 retired these, and none changes a result of inference.
+RETIRED_HINTS = frozenset(["broadcast", "consumed_inputs", "is_test", "output_sequence"])
+
 
 @dataclass(frozen=True)
 class Importer:
     function: Callable[..., Results]
     since: int
+    until: int
 
     @cached_property
     def signature(self) -> inspect.Signature:
@@ -55,6 +60,8 @@ class Importer:
 
     def __call__(self, site: Site, inputs: Sequence[Value | None]) -> Results:
         attributes, waiting = dict(site.node.attributes), list(inputs)
+        if not site.node.domain and site.opset < 7:
+            attributes = {name: value for name, value in attributes.items() if name not in RETIRED_HINTS}
         positional: list[Any] = []
         for name, parameter in self.signature.parameters.items():
             kind = _without_none(parameter.annotation)
@@ -93,17 +100,26 @@ def _without_none(annotation: Any) -> Any:
 IMPORTERS: dict[tuple[str, str], list[Importer]] = {}
 
 
-def imports(*kinds: str, since: int = 1, domain: str = "") -> Callable[[Function], Function]:
-    """Registers an importer for the opsets from `since` until another importer takes over."""
+def imports(*kinds: str, since: int = 1, until: int = sys.maxsize, domain: str = "") -> Callable[[Function], Function]:
+    """Registers an importer for the opsets from `since` to `until`. Of several, the later or narrower one serves."""
 
     def register(function: Function) -> Function:
         for kind in kinds:
-            IMPORTERS.setdefault((domain, kind), []).append(Importer(function, since))
+            IMPORTERS.setdefault((domain, kind), []).append(Importer(function, since, until))
         return function
 
     return register
 
 
 def find_importer(domain: str, kind: str, opset: int) -> Importer | None:
-    usable = [importer for importer in IMPORTERS.get((domain, kind), []) if importer.since <= opset]
-    return max(usable, key=lambda importer: importer.since, default=None)
+    usable = [importer for importer in IMPORTERS.get((domain, kind), []) if importer.since <= opset <= importer.until]
+    return max(usable, key=lambda importer: (importer.since, -importer.until), default=None)
+
+
+def import_as(site: Site, kind: str, opset: int, *inputs: Value | None, **attributes: Any) -> Value:
+    """Imports the node as another of the default domain, which has one output."""
+    importer = find_importer("", kind, opset)
+    assert importer is not None
+    result = importer(replace(site, node=replace(site.node, attributes=attributes)), inputs)
+    assert isinstance(result, Value)
+    return result

@@ -79,7 +79,7 @@ def rms_normalization(
     return [(wide * inverse).astype(scale.dtype) * scale, inverse.astype(element_type(stash_type))]
 
 
-@imports("InstanceNormalization", since=6)
+@imports("InstanceNormalization")
 def instance_normalization(x: Value, scale: Value, bias: Value, *, epsilon: float = 1e-5) -> Value:
     y, _, _ = _standardized(widened(x), range(2, x.rank), epsilon)
     return (y * per_channel(scale, y) + per_channel(bias, y)).astype(x.dtype)

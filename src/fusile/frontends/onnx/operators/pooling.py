@@ -71,7 +71,7 @@ def average_pool(
     return (total / at.pool(SumPool, total.like(1).broadcast(1, 1, *counted), uncounted)).astype(x.dtype)
 
 
-@imports("LpPool", since=2)
+@imports("LpPool")
 def lp_pool(
     x: Value,
     *,
@@ -79,7 +79,7 @@ def lp_pool(
     auto_pad: str = "NOTSET",
     ceil_mode: int = 0,
     dilations: Ints = (),
-    p: int = 2,
+    p: float = 2,
     pads: Ints = (),
     strides: Ints = (),
 ) -> Value:
@@ -97,8 +97,8 @@ def global_max_pool(x: Value) -> Value:
     return x.max(*range(2, x.rank))
 
 
-@imports("GlobalLpPool", since=2)
-def global_lp_pool(x: Value, *, p: int = 2) -> Value:
+@imports("GlobalLpPool")
+def global_lp_pool(x: Value, *, p: float = 2) -> Value:
     return root(raised(widened(x), p).sum(*range(2, x.rank)), p).astype(x.dtype)
 
 

@@ -74,7 +74,7 @@ def dropout(
     return [where(kept, x.astype(draw.dtype) / (1 - ratio), 0).astype(x.dtype), kept]
 
 
-@imports("Dropout", since=7)
+@imports("Dropout")
 def dropout_with_typed_mask(x: Value, *, ratio: float = 0.5) -> list[Value]:
     """Before opset 10, the mask has the data's type."""
     return [x, x.like(1).broadcast(*x.dims)]
