@@ -10,6 +10,7 @@ import onnx
 import pytest
 from click.testing import CliRunner
 
+from fusile import compile as compile_model
 from fusile import passes
 from fusile.cli import main
 from fusile.frontends.onnx import reader
@@ -122,7 +123,7 @@ def test_explain():
         ("run bert.onnx -i ids.npy", "Say which of the inputs"),
         ("run bert.onnx -i idz=ids.npy", "'idz' is not one of the model's inputs"),
         ("run bert.onnx -i absent.npz", "Cannot read 'absent.npz'"),
-        ("run bert.onnx -i bert.onnx", "not a .npy or .npz file"),
+        ("run bert.onnx -i bert.onnx", "not a .npy, .npz, .pb or .json file"),
         ("perf bert.onnx -i in.npz -i ids=floats.npy", "has type float64"),
         ("verify bert.onnx -i in.npz -i ids=flat.npy", "has shape [5]"),
         ("run bert.onnx -i in.npz -i ids=large.npy", "index 99 is outside"),
@@ -145,18 +146,22 @@ def test_a_model_on_hugging_face_brings_its_external_data(monkeypatch, tmp_path)
     (tmp_path / "cache" / "onnx").mkdir(parents=True)
     onnx.save(bert().model, remote / "model.onnx", save_as_external_data=True, location="model.onnx_data")
 
-    def download(repository, file):
-        assert repository == "owner/repo"
+    def download(repository, file, revision):
+        assert (repository, revision) == ("owner/repo", "v2")
         return shutil.copy(tmp_path / "remote" / file, tmp_path / "cache" / file)
 
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
-    assert "agrees" in fusile("verify hf://owner/repo/onnx/model.onnx --against onnxruntime")
-    assert "Cannot download 'absent.onnx'" in fusile("run hf://owner/repo/absent.onnx", exit_code=2)
+    assert "agrees" in fusile("verify hf://owner/repo@v2/onnx/model.onnx --against onnxruntime")
+    shutil.rmtree(tmp_path / "cache" / "onnx")
+    (tmp_path / "cache" / "onnx").mkdir()
+    engine = compile_model("hf://owner/repo@v2/onnx/model.onnx", "ref")
+    assert_same(engine.run(FEEDS(2, 5)), run_onnxruntime(MODEL, FEEDS(2, 5)))
+    assert "Cannot download 'absent.onnx'" in fusile("run hf://owner/repo@v2/absent.onnx", exit_code=2)
 
 
 def test_a_model_on_hugging_face_is_read_once(monkeypatch):
     reads, read_model = [], reader.read_model
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda repository, file: file)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda repository, file, revision: file)
     monkeypatch.setattr(reader, "read_model", lambda *arguments: reads.append(1) or read_model(*arguments))
     fusile("run hf://owner/repo/bert.onnx --target ref")
     assert len(reads) == 1

@@ -22,6 +22,7 @@ from fusile.runtime.narrowing import ShapeOptions, is_ranked, with_shapes
 from fusile.runtime.sources import OnnxSource, ProgramSource, Source
 from fusile.storage.archive import Archive
 from fusile.storage.disk_cache import cached_source
+from fusile.storage.hub import is_remote, read_local
 from fusile.storage.saved import SavedSource, is_saved, open_saved
 from fusile.storage.store import Store
 from fusile.targets import Options, SavesCode, Target, compile_module, find_target, target_name
@@ -49,8 +50,8 @@ def compile(
     """Compiles a model.
 
     Args:
-        model: The path or the bytes of an ONNX file, an `onnx.ModelProto`, or a `Program`. Of a saved file, only the
-            program is used.
+        model: The path or the bytes of an ONNX file, `hf://OWNER/REPO/FILE`, an `onnx.ModelProto`, or a `Program`. Of a
+            saved file, only the program is used.
         target: "cpu", "gpu", or "ref" for NumPy.
         threads: How many threads a call may use. By default, one for each core that the process may run on.
         shapes: Fixes or bounds sizes, by a dimension's name (`{"batch": 1, "sequence": Dim(max=512)}`) or by an
@@ -114,6 +115,8 @@ def parse_onnx(
 def open_source(model: "OnnxModel | Program", outputs: Sequence[str] | None = None) -> Source:
     if isinstance(model, Program):
         return ProgramSource(model, outputs)
+    if is_remote(model):
+        return read_local(model, partial(open_source, outputs=outputs))[1]
     if isinstance(model, str | os.PathLike) and is_saved(model):
         return open_saved(model, outputs)
     return _read(outputs, model, lambda path: None)
@@ -121,6 +124,8 @@ def open_source(model: "OnnxModel | Program", outputs: Sequence[str] | None = No
 
 def open_cached(model: "OnnxModel | Program", outputs: Sequence[str] | None = None) -> Source:
     """`open_source`, by way of the disk cache. What `build_engine` compiles from the result is cached too."""
+    if is_remote(model):
+        return read_local(model, partial(open_cached, outputs=outputs))[1]
     content: Path | bytes | None = None
     if isinstance(model, str | os.PathLike):
         content = None if is_saved(model) else Path(model)

@@ -1,5 +1,7 @@
 """The `fusile` command. It exits with 1 for a mismatch, and with 2 for an error."""
 
+import io
+import sys
 from typing import Any
 
 import click
@@ -16,6 +18,8 @@ class _Failure(click.ClickException):
 
 class _Group(click.Group):
     def invoke(self, context: click.Context) -> Any:
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(errors="backslashreplace")  # a name may be beyond the terminal's encoding
         try:
             return super().invoke(context)
         except FusileError as error:

@@ -1,6 +1,7 @@
 """The commands. Each asks a tool for a report, and prints it."""
 
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -8,19 +9,21 @@ import click
 import numpy as np
 
 from fusile.cli.display import abridged, print_json, print_table, progress
-from fusile.cli.hub import read_local
-from fusile.cli.options import Job, json_option, takes_job
+from fusile.cli.options import TENSOR_FILES, Job, OutputFile, json_option, takes_job
 from fusile.errors import FusileError, printable
 from fusile.ir.guards import NeedsExample
-from fusile.ir.inputs import checked_inputs
+from fusile.ir.inputs import TensorInfo, checked_inputs
 from fusile.ir.shape import Shape
 from fusile.runtime.narrowing import is_ranked, seen_in, with_shapes
+from fusile.storage.hub import read_local
 from fusile.storage.saved import is_saved, open_saved
 from fusile.targets import Options, find_target
 from fusile.tools import explain as explaining
 from fusile.tools.bisect import first_wrong_node, first_wrong_step
-from fusile.tools.feeds import save_outputs
+from fusile.tools.json_values import to_json
 from fusile.tools.perf import measure
+from fusile.tools.result_files import Writer
+from fusile.tools.tensor_files import Reader, numbered_files
 from fusile.tools.verify import compare, run_onnxruntime
 
 _PREVIEWED = 6  # elements of each output
@@ -28,21 +31,24 @@ _PREVIEWED = 6  # elements of each output
 
 @click.command()
 @takes_job
-@click.option("-o", "--output", type=click.Path(path_type=Path), help="Write the outputs to this .npz or .npy file.")
+@click.option("-o", "--output", metavar="FILE", help=f"Write the outputs to this {TENSOR_FILES}.")
+@click.option("--values", "whole", is_flag=True, help="Print all values. With --json they are nested lists of numbers.")
 @json_option
-def run(job: Job, output: Path | None, as_json: bool) -> None:
+def run(job: Job, output: str | None, whole: bool, as_json: bool) -> None:
     """Run a model once."""
+    writer = Writer(output, len(job.source.outputs)) if output else None
     feeds, engine = job.feeds, job.compile()
-    results = engine.run(feeds)
-    named = [(name, value) for (name, _), value in zip(engine.outputs, results, strict=True)]
-    if output:
-        save_outputs(output, named)
-    rows = [{"name": name, **_preview(value)} for name, value in named]
+    values = engine.run(feeds)
+    results = list(zip(engine.outputs, values, strict=True))
+    if writer:
+        writer.write(list(zip(engine.inputs, checked_inputs(engine.inputs, feeds), strict=True)), results)
+    rows = [{"name": name, **_preview(x), **({"values": to_json(x)} if whole else {})} for (name, _), x in results]
     if as_json:
         print_json({"outputs": rows, "host_steps": engine.host_steps})
     else:
         print_table(
-            ["output", "shape", "first values"], ([row["name"], row["shape"], " ".join(row["first"])] for row in rows)
+            ["output", "shape", "values" if whole else "first values"],
+            ([row["name"], row["shape"], row["values"] if whole else " ".join(row["first"])] for row in rows),
         )
 
 
@@ -92,25 +98,32 @@ def _kernel_cells(kernel: explaining.KernelSummary, nodes: int) -> list[str]:
 
 @click.command()
 @takes_job
-@click.option("--against", type=click.Choice(["ref", "onnxruntime"]), default="ref", show_default=True)
+@click.option(
+    "--against",
+    metavar="ref|onnxruntime|FILE",
+    help="An engine, or the right outputs.  [default: the outputs in the input's folder, or else ref]",
+)
 @click.option("--tolerance", type=click.FloatRange(0), help="Of |y - y0| / |y0|.  [default: 1e-4, or 2e-2 for 16 bits]")
 @click.option(
     "--bisect", is_flag=True, help="On a mismatch, name the first node, pass or kernel at which results part."
 )
 @json_option
-def verify(job: Job, against: str, tolerance: float | None, bisect: bool, as_json: bool) -> None:
+def verify(job: Job, against: str | None, tolerance: float | None, bisect: bool, as_json: bool) -> None:
     """Compare a target's results with an oracle's. Exits with 1 if they differ."""
-    if against != "ref" and is_saved(job.path):
+    against = against or _default_oracle(job)
+    if against not in ("ref", "onnxruntime") and not Path(against).exists():
+        raise FusileError(f"--against takes ref, onnxruntime or a file of outputs, and {against!r} is none of them.")
+    if against == "onnxruntime" and is_saved(job.path):
         raise FusileError("ONNX Runtime cannot read a saved file. Verify it against ref, or verify its ONNX model.")
     feeds, engine = job.feeds, job.compile()
-    results, names = engine.run(feeds), [name for name, _ in engine.outputs]
-    expected = job.compile("ref").run(feeds) if against == "ref" else run_onnxruntime(job.path, feeds, names)
-    outputs = [compare(*triple, tolerance) for triple in zip(names, results, expected, strict=True)]
+    results = {name: value for (name, _), value in zip(engine.outputs, engine.run(feeds), strict=True)}
+    expected = _expected(job, against, engine.outputs)
+    outputs = [compare(name, value, expected[name], tolerance) for name, value in results.items() if name in expected]
     agrees, culprit = all(output.agrees for output in outputs), None
     if bisect and not agrees:
         with progress("bisecting"):
             culprit = first_wrong_step(job.source, job.target, feeds, job.shapes, tolerance)
-            if against != "ref":
+            if against == "onnxruntime":
                 culprit = first_wrong_node(job.path, feeds, tolerance) or culprit
     if as_json:
         print_json({"against": against, "agrees": agrees, "outputs": outputs, "parts_at": culprit})
@@ -118,10 +131,28 @@ def verify(job: Job, against: str, tolerance: float | None, bisect: bool, as_jso
         rows = (
             [x.name, "-" if x.error is None else f"{x.error:.1e}", "agrees" if x.agrees else "DIFFERS"] for x in outputs
         )
-        print_table(["output", ">error", f"against {against}"], rows)
+        print_table(["output", ">error", printable(f"against {against}")], rows)
         if bisect and not agrees:
             click.echo(f"Results part at {printable(culprit)}." if culprit else "No single step exceeds the tolerance.")
     sys.exit(0 if agrees else 1)
+
+
+def _default_oracle(job: Job) -> str:
+    """A later --input may replace some of a data set's inputs, and then its outputs no longer hold."""
+    return job.inputs[-1] if job.inputs and numbered_files(Path(job.inputs[-1]), "output") else "ref"
+
+
+def _expected(job: Job, against: str, outputs: Sequence[TensorInfo]) -> dict[str, Any]:
+    """A file may hold only some of the outputs."""
+    names = [name for name, _ in outputs]
+    if against == "ref":
+        return dict(zip(names, job.compile("ref").run(job.feeds), strict=True))
+    if against == "onnxruntime":
+        return dict(zip(names, run_onnxruntime(job.path, job.feeds, names), strict=True))
+    expected = Reader("output", outputs).sample(Path(against))
+    if not expected or not expected.keys() <= set(names):
+        raise FusileError(f"{against!r} holds {list(expected)}, but the model's outputs are {names}.")
+    return expected
 
 
 @click.command()
@@ -154,7 +185,9 @@ def inspect(model: str, as_json: bool) -> None:
     "--after", metavar="PASS", help='Print the program after this pass, or after "import".  [default: the last]'
 )
 @click.option(
-    "--html", type=click.Path(path_type=Path), help="Time the kernels, and draw them on a page in this file instead."
+    "--html",
+    type=OutputFile("a web page", ".html", ".htm"),
+    help="Time the kernels, and draw them on a page in this file instead.",
 )
 @json_option
 def explain(job: Job, after: str | None, html: Path | None, as_json: bool) -> None:

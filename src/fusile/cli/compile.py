@@ -5,13 +5,13 @@ from pathlib import Path
 import click
 
 from fusile.cli.display import print_json, progress
-from fusile.cli.options import Job, json_option, takes_job
+from fusile.cli.options import SAVED_FILE, Job, json_option, takes_job
 from fusile.errors import printable
 
 
 @click.command("compile")
 @takes_job
-@click.option("-o", "--output", required=True, type=click.Path(path_type=Path), help="The file to write.")
+@click.option("-o", "--output", required=True, type=SAVED_FILE, help="The file to write.")
 @json_option
 def compile_command(job: Job, output: Path, as_json: bool) -> None:
     """Compile a model into one file, which starts quickly.

@@ -1,5 +1,6 @@
 """The arguments that commands share, and what they lead to."""
 
+import mimetypes
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -12,20 +13,45 @@ from click.core import ParameterSource
 
 from fusile.api import MAX_THREADS, build_engine, open_cached
 from fusile.cli.display import progress
-from fusile.cli.hub import read_local
 from fusile.errors import FusileError
 from fusile.ir.dims import Dim
 from fusile.ir.dtypes import Array
 from fusile.runtime.engine import Engine
 from fusile.runtime.narrowing import ShapeOptions, with_shapes
 from fusile.runtime.sources import Source
+from fusile.storage.hub import read_local
 from fusile.storage.saved import SavedSource, open_saved
 from fusile.targets import PRECISIONS, TARGETS, Limits, Options, find_target
 from fusile.tools.feeds import load_inputs, made_up_inputs
 
 _SAVED_OPTIONS = ("target", "threads", "tune", "precision")  # a saved file gives their defaults
 
+_MODEL_SUFFIXES = """
+    .onnx .onnxjson .onnxtext .onnxtxt .pb .pbtxt .prototxt .textproto .txtpb
+    .dll .gguf .keras .npy .npz .ort .pt .pt2 .pth .safetensors .so .tflite"""
+
+TENSOR_FILES = ".npz, .npy, .json or .pb file, or a test_data_set_N folder"
+
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")
+
+
+class OutputFile(click.Path):
+    """The path for a file of one format. It is refused if its suffix names another."""
+
+    def __init__(self, kind: str, *suffixes: str) -> None:
+        super().__init__(dir_okay=False, path_type=Path)
+        self._kind, self._suffixes = kind, suffixes
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        suffix = Path(value).suffix.lower()
+        media_type = mimetypes.MimeTypes().types_map[True].get(suffix)
+        names_a_format = suffix in _MODEL_SUFFIXES.split() or media_type not in (None, "application/octet-stream")
+        if names_a_format and suffix not in self._suffixes:
+            raise FusileError(f"This writes {self._kind}, not a {suffix} file. End its name in {self._suffixes[0]}.")
+        return super().convert(value, param, ctx)
+
+
+SAVED_FILE = OutputFile("an engine that only Fusile reads", ".fusile")
 
 
 @dataclass
@@ -93,7 +119,7 @@ def takes_job(command: Callable[..., None]) -> Callable[..., None]:
     @click.option("--tune", is_flag=True, help="Time the candidate blockings and algorithms, and remember the winners.")
     @click.option("--precision", type=click.Choice(PRECISIONS), help="For products and convolutions.")
     @click.option("--shape", multiple=True, metavar="NAME=SIZES", help="As batch=1, sequence=1..512 or x=1,3,224,224.")
-    @click.option("-i", "--input", "inputs", multiple=True, metavar="[NAME=]FILE", help="A .npy or .npz file.")
+    @click.option("-i", "--input", "inputs", multiple=True, metavar="[NAME=]FILE", help=f"A {TENSOR_FILES}.")
     @click.option("--seed", type=click.IntRange(0), default=0, help="For the inputs that are made up without --input.")
     @wraps(command)
     def with_job(**arguments: Any) -> None:

@@ -10,7 +10,7 @@ import click
 
 import fusile
 from fusile.cli.display import print_json, progress
-from fusile.cli.options import Job, json_option
+from fusile.cli.options import SAVED_FILE, TENSOR_FILES, Job, json_option
 from fusile.targets import TARGETS
 from fusile.tools.quantize.layers import OPERATORS
 from fusile.tools.quantize.recipe import MODES
@@ -22,7 +22,7 @@ _FILES = click.Path(path_type=Path)
 @click.command()
 @click.argument("model")
 @click.option("--mode", type=click.Choice(MODES), default=MODES[0], show_default=True)
-@click.option("-c", "--calibration", multiple=True, type=_FILES, help="A .npy or .npz file, or a folder of them.")
+@click.option("-c", "--calibration", multiple=True, type=_FILES, help=f"A {TENSOR_FILES}, or a folder of them.")
 @click.option("--held-out", multiple=True, type=_FILES, help="Samples on which to measure errors, in the same form.")
 @click.option("--max-error", type=float, help="Keep layers in float until |y - y0| / |y0| is within this.")
 @click.option("--percentile", type=float, default=100, help="Where ranges end, as 99.99.  [default: min-max]")
@@ -33,7 +33,7 @@ _FILES = click.Path(path_type=Path)
 @click.option("--exclude", multiple=True, metavar="LAYER", help="Leave this layer in float.")
 @click.option("--target", type=click.Choice(TARGETS), default=TARGETS[0], show_default=True)
 @click.option("--shape", multiple=True, metavar="NAME=SIZES", help="As batch=1, sequence=1..512 or x=1,3,224,224.")
-@click.option("-o", "--output", type=click.Path(dir_okay=False, path_type=Path), help="Save the engine to this file.")
+@click.option("-o", "--output", type=SAVED_FILE, help="Save the engine to this file.")
 @json_option
 def quantize(
     model: str,

@@ -1,6 +1,5 @@
-"""Inputs from files or from thin air, and outputs to files."""
+"""Inputs from files or from thin air."""
 
-import zipfile
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -11,34 +10,18 @@ from fusile.ir.dims import Dim, symbols, value_of
 from fusile.ir.dtypes import STRING, Array, is_float
 from fusile.ir.inputs import TensorInfo
 from fusile.ir.shape import Shape
+from fusile.tools.tensor_files import Reader, Values
 
 
-def load_inputs(sources: Sequence[str], signature: Sequence[TensorInfo]) -> dict[str, Array]:
-    """Each source is `FILE.npz`, `NAME=FILE.npy`, or `FILE.npy` for a model with one input."""
-    names, feeds = [name for name, _ in signature], dict[str, Array]()
+def load_inputs(sources: Sequence[str], signature: Sequence[TensorInfo]) -> Values:
+    """Each source is `FILE`, `FOLDER`, or `NAME=FILE` for a file of one value. A later one overrides an earlier."""
+    names, feeds = [name for name, _ in signature], Values()
     for source in sources:
         name = max((name for name in names if source.startswith(f"{name}=")), key=len, default=None)
         if name is None and "=" in source and not Path(source).exists():
             raise FusileError(f"{source.partition('=')[0]!r} is not one of the model's inputs, {names}.")
-        loaded = _load(source if name is None else source[len(name) + 1 :])
-        if isinstance(loaded, dict):
-            feeds |= loaded
-        elif name is None and len(names) != 1:
-            raise FusileError(f"Say which of the inputs {names} the file is for, as in NAME={source}.")
-        else:
-            feeds[names[0] if name is None else name] = loaded
+        feeds |= Reader("input", signature).sample(Path(source if name is None else source[len(name) + 1 :]), name)
     return feeds
-
-
-def _load(path: str) -> Array | dict[str, Array]:
-    try:
-        with Path(path).open("rb") as file:
-            loaded = np.load(file, allow_pickle=False)
-            return loaded if isinstance(loaded, np.ndarray) else dict(loaded)
-    except OSError as error:
-        raise FusileError(f"Cannot read {path!r}: {error.strerror or error}.") from None
-    except (ValueError, EOFError, zipfile.BadZipFile):
-        raise FusileError(f"{path!r} is truncated, holds Python objects, or is not a .npy or .npz file.") from None
 
 
 def made_up_inputs(signature: Sequence[TensorInfo], seed: int = 0) -> dict[str, Array]:
@@ -62,22 +45,3 @@ def made_up_inputs(signature: Sequence[TensorInfo], seed: int = 0) -> dict[str, 
             raise FusileError(f"Input {name!r} of shape {dims} does not fit in memory.") from None
         feeds[name] = np.asarray(values).astype(shape.dtype)
     return feeds
-
-
-def save_outputs(path: Path, outputs: Sequence[tuple[str, Array]]) -> None:
-    """A .npy file takes one output, and any other file is a .npz of all."""
-    if not all(isinstance(value, np.ndarray) for _, value in outputs):
-        raise FusileError("Sequences and optionals cannot be written to a NumPy file.")
-    if path.suffix == ".npy" and len(outputs) != 1:
-        raise FusileError(f"The model has {len(outputs)} outputs, and a .npy file holds one. Use .npz.")
-    arrays = {name: value.astype(str) if value.dtype == STRING else value for name, value in outputs}
-    try:
-        if path.suffix == ".npy":
-            np.save(path, arrays[outputs[0][0]])
-            return
-        with zipfile.ZipFile(path, "w") as archive:  # `np.savez` would take an output named "file" for its argument
-            for name, value in arrays.items():
-                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                    np.save(member, value)
-    except OSError as error:
-        raise FusileError(f"Cannot write {str(path)!r}: {error.strerror}.") from None

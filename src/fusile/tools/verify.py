@@ -58,12 +58,14 @@ def run_onnxruntime(path: Path, feeds: Mapping[str, Any], outputs: Sequence[str]
     """Any of the model's tensors, from ONNX Runtime with its optimizations off."""
     import onnx
 
+    from fusile.frontends.onnx.files import load_whole_model
+
     try:
         import onnxruntime
     except ImportError:
         raise FusileError("Comparing with ONNX Runtime needs `pip install onnxruntime`.") from None
 
-    model = onnx.load(path, load_external_data=False)
+    model = load_whole_model(path)
     declared = {output.name for output in model.graph.output}
     model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in outputs if name not in declared)
     options = onnxruntime.SessionOptions()

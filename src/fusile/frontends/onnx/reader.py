@@ -1,23 +1,23 @@
-"""Reading ONNX's protocol buffers into plain data. This is the only module that imports onnx."""
+"""Reading ONNX's protocol buffers into plain data."""
 
-import io
 import math
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path, PurePosixPath, PureWindowsPath
-from typing import Any, BinaryIO
+from typing import Any
 
 import ml_dtypes
 import numpy as np
 import onnx
-from google.protobuf.message import DecodeError, EncodeError
+from google.protobuf.message import EncodeError
 
 from fusile.errors import FusileError, MissingCompanion
+from fusile.frontends.onnx.files import load_model
 from fusile.frontends.onnx.graph import AttributeReference, Function, Graph, Model, Node
 from fusile.frontends.onnx.limits import check_depth
-from fusile.frontends.onnx.wire import LFS_POINTER, parse_model
+from fusile.frontends.onnx.wire import LFS_POINTER
 from fusile.ir.dims import Dim, Size
 from fusile.ir.dtypes import STRING, Array, DType, as_dtype, is_float, is_integer
 from fusile.ir.inputs import TensorInfo, UnrankedShape
@@ -36,27 +36,15 @@ def read_model(
     if isinstance(source, onnx.ModelProto):
         return _Reader(None).model(source, {}, "The model")
     if isinstance(source, bytes | bytearray | memoryview):
-        return _Reader(folder, opening).model(*_decode(io.BytesIO(source), "The model"), "The model")
+        return _Reader(folder, opening).model(*load_model(bytes(source)), "The model")
     if not isinstance(source, str | os.PathLike):
         raise FusileError(f"A model is a path, bytes, an onnx.ModelProto or a Program, not a {type(source).__name__}.")
     path = Path(source)
-    try:
-        with path.open("rb") as file:
-            decoded = _decode(file if file.seekable() else io.BytesIO(file.read()), repr(str(path)))
-    except OSError as error:
-        raise FusileError(f"Cannot read the model {str(path)!r}: {error.strerror}.") from None
-    return _Reader(path.parent, opening).model(*decoded, repr(str(path)))
+    return _Reader(path.parent, opening).model(*load_model(path), repr(str(path)))
 
 
-def _decode(file: BinaryIO, subject: str) -> tuple[onnx.ModelProto, dict[int, Array]]:
-    if file.read(len(LFS_POINTER)) == LFS_POINTER:
-        raise FusileError(f"{subject} is a Git LFS pointer, not the model itself. Fetch it with `git lfs pull`.")
-    proto, length = onnx.ModelProto(), file.seek(0, os.SEEK_END)
-    file.seek(0)
-    try:
-        return proto, parse_model(file, length, proto)
-    except (DecodeError, ValueError):
-        raise FusileError(f"{subject} is truncated, damaged or not an ONNX file.") from None
+def read_tensor(proto: onnx.TensorProto, folder: Path) -> Array:
+    return _Reader(folder).tensor(proto)
 
 
 def serialized(model: object) -> bytes | None:

@@ -12,11 +12,12 @@ from fusile.ir.dtypes import is_float
 from fusile.ir.evaluate import fresh_copy
 from fusile.ir.inputs import TensorInfo, checked_inputs
 from fusile.ir.shape import Shape
-from fusile.tools.feeds import load_inputs
+from fusile.tools.tensor_files import Reader, numbered_files
 
 Sample = Mapping[str, Any]
 
 _HELD_OUT_EVERY = 4
+_KINDS_OF_FILE = ("*.np[yz]", "test_data_set_*", "*.pb", "*.json")
 
 
 @dataclass(frozen=True)
@@ -71,14 +72,20 @@ def _usable(name: str, value: Any) -> Any:
 
 
 def load_samples(paths: Iterable[Path], signature: Sequence[TensorInfo]) -> Iterator[Sample]:
-    """A folder stands for its .npy and .npz files. A file holds one sample, or several along an extra first axis."""
+    """A file holds one sample, or several along an extra first axis."""
     ranks = {name: shape.rank for name, shape in signature if type(shape) is Shape}
-    for path in paths:
-        for file in sorted(path.glob("*.np[yz]")) if path.is_dir() else [path]:
-            arrays = load_inputs([str(file)], signature)
-            if not all(array.ndim - 1 == ranks.get(name) for name, array in arrays.items()):
+    for file in (file for path in paths for file in _sample_files(path)):
+        for arrays in Reader("input", signature).samples(file):
+            if not all(name in ranks and array.ndim == ranks[name] + 1 for name, array in arrays.items()):
                 yield arrays
             elif len({len(array) for array in arrays.values()}) == 1:
                 yield from (dict(zip(arrays, rows, strict=True)) for rows in zip(*arrays.values(), strict=True))
             else:
                 raise FusileError(f"The arrays in {str(file)!r} do not hold the same number of samples.")
+
+
+def _sample_files(path: Path) -> list[Path]:
+    """A data set is one sample. Any other folder stands for its files of one kind, since notes may lie beside them."""
+    if not path.is_dir() or numbered_files(path, "input"):
+        return [path]
+    return next(filter(None, (sorted(path.glob(kind)) for kind in _KINDS_OF_FILE)), [])
