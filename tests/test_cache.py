@@ -213,7 +213,7 @@ def test_a_damaged_entry_is_made_again(as_bytes, path, folder, rng):
 
 def test_a_killed_writer_leaves_nothing_that_lasts(path, folder):
     script = """import os
-fusile.runtime.archive.Writer.finish = lambda self: os.kill(os.getpid(), 9)
+fusile.storage.archive.Writer.finish = lambda self: os.kill(os.getpid(), 9)
 fusile.compile(path)"""
     assert in_new_process(script, path) == -signal.SIGKILL
     [partial] = folder.iterdir()

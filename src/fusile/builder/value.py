@@ -11,8 +11,8 @@ from numpy.typing import ArrayLike
 
 from fusile.builder.tracking import TRACKED_ELEMENTS, TRACKED_TYPES, is_symbolic, track
 from fusile.ir.builtins import Element, Literal
-from fusile.ir.dims import Expr, Size
-from fusile.ir.dtypes import INT64, Array, DType
+from fusile.ir.dims import Expr, Size, product
+from fusile.ir.dtypes import INT64, Array, DType, is_integer
 from fusile.ir.evaluate import fold
 from fusile.ir.module import Instruction
 from fusile.ir.op import Op, normalize_axes, normalize_axis
@@ -195,8 +195,17 @@ class Value:
         return apply(ReduceMin(axes), self)
 
     def mean(self, *axes: int) -> Value:
-        total = self.sum(*axes)
-        return total / Shape(self.dtype, [self.dims[axis] for axis in axes]).elements
+        """That of integers is rounded toward zero, and is right even if their sum does not fit their type."""
+        count = product(self.dims[axis] for axis in axes)
+        if not is_integer(self.dtype):
+            return self.sum(*axes) / count
+        if self.dtype.itemsize < 8:
+            return (self.astype(INT64).sum(*axes) / count).astype(self.dtype)
+        # The upper halves give an estimate. What it leaves of the sum is small, so there the wrapping cancels out.
+        estimate = (self / 2**32).sum(*axes) / count * 2**32
+        rest = self.sum(*axes) - estimate * count
+        mean, left = estimate + rest / count, rest - rest / count * count
+        return mean - ((mean > 0) & (left < 0)).astype(self.dtype) + ((mean < 0) & (left > 0)).astype(self.dtype)
 
 
 Operand: TypeAlias = Value | float | Expr  # a number takes the type of the tensor beside it

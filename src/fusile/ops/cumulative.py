@@ -8,15 +8,16 @@ import numpy as np
 
 from fusile.errors import FusileError
 from fusile.ir.dims import Size
-from fusile.ir.dtypes import Array, is_float, working_type
+from fusile.ir.dtypes import Array, DType, is_float, working_type
 from fusile.ir.op import Op
 from fusile.ir.shape import Shape
 from fusile.ops.pointwise import number_type
+from fusile.ops.reduce import sum_type
 
 
 @dataclass(frozen=True)
 class Cumulative(Op):
-    """The running total is kept in the working type, and only its copies are rounded."""
+    """The running total is kept in a wide type, and only its copies are rounded."""
 
     axis: int
     function: ClassVar[np.ufunc]
@@ -24,8 +25,11 @@ class Cumulative(Op):
     def infer(self, x: Shape) -> Shape:
         return Shape.in_order(number_type(x), x.dims, x.order)
 
+    def total_type(self, dtype: DType) -> DType:
+        return working_type(dtype)
+
     def evaluate(self, x: Array) -> Array:
-        wide = working_type(x.dtype)
+        wide = self.total_type(x.dtype)
         return self.function.accumulate(x.astype(wide, copy=False), self.axis, wide)
 
     def flops(self, result: Shape, x: Shape) -> Size:
@@ -37,6 +41,9 @@ class Cumulative(Op):
 
 class CumulativeSum(Cumulative, name="cumulative_sum"):
     function = np.add
+
+    def total_type(self, dtype: DType) -> DType:
+        return sum_type(dtype)
 
 
 class CumulativeProduct(Cumulative, name="cumulative_product"):

@@ -20,6 +20,11 @@ def neutral_element(combine: Binary, dtype: DType) -> float:
     return {Add(): 0, Mul(): 1, Max(): lowest, Min(): highest}[combine]
 
 
+def sum_type(dtype: DType) -> DType:
+    """In which a long sum keeps its digits, even if it is added up term by term."""
+    return FLOAT64 if is_float(dtype) else dtype
+
+
 @dataclass(frozen=True)
 class Reduce(Op):
     axes: tuple[int, ...]
@@ -30,10 +35,9 @@ class Reduce(Op):
         return Shape.in_order(self.combine.infer(x, x).dtype, dims, x.order)
 
     def evaluate(self, x: Array) -> Array:
-        wide = FLOAT64 if is_float(x.dtype) else x.dtype
         ufunc: np.ufunc = type(self.combine).function  # type: ignore[assignment]
-        initial = neutral_element(self.combine, x.dtype)
-        return np.asarray(ufunc.reduce(x.astype(wide, copy=False), self.axes, wide, keepdims=True, initial=initial))
+        terms, initial = x.astype(working_type(x.dtype), copy=False), neutral_element(self.combine, x.dtype)
+        return np.asarray(ufunc.reduce(terms, self.axes, sum_type(x.dtype), keepdims=True, initial=initial))
 
     def flops(self, result: Shape, x: Shape) -> Size:
         return x.elements
@@ -69,4 +73,4 @@ class Softmax(Op, name="softmax"):
     def evaluate(self, x: Array) -> Array:
         x = x.astype(working_type(x.dtype), copy=False)
         powers = np.exp(x - x.max(self.axis, keepdims=True, initial=-np.inf))
-        return np.asarray(powers / powers.sum(self.axis, keepdims=True))
+        return np.asarray(powers / powers.sum(self.axis, FLOAT64, keepdims=True).astype(x.dtype))

@@ -16,7 +16,7 @@ from fusile.ir.guards import Guard
 from fusile.ir.shape import Dims, Order, Shape
 from fusile.ops.matmul import Anchor, Contraction
 from fusile.ops.pointwise import Add, Binary, Max, number_type
-from fusile.ops.reduce import neutral_element
+from fusile.ops.reduce import neutral_element, sum_type
 
 
 def channels_last(rank: int) -> Order:
@@ -128,7 +128,7 @@ class Pool(Windowed):
 
     def evaluate(self, x: Array) -> Array:
         taps = self._taps(x, all_static(self.window), neutral_element(self.combine, x.dtype))
-        return reduce(self.combine.evaluate, taps)
+        return reduce(self.combine.evaluate, taps, next(taps).astype(sum_type(x.dtype)))
 
     def flops(self, result: Shape, x: Shape) -> Size:
         return result.elements * product(self.window)

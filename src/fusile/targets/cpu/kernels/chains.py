@@ -3,19 +3,21 @@
 from collections import ChainMap
 from collections.abc import Iterator, Sequence
 
-from fusile.ir.dims import Size, product, typical
+from fusile.ir.dims import Size, ceil_divide, product, typical
 from fusile.ir.dtypes import DType, working_type
 from fusile.ir.module import Instruction, Module, ancestors
 from fusile.ir.shape import Shape, broadcast_dims
 from fusile.ops.pointwise import Erf, Exp, Log, Pow, Sigmoid, Tanh
-from fusile.ops.reduce import Reduce, neutral_element
+from fusile.ops.reduce import Reduce, ReduceSum, neutral_element
 from fusile.targets.cpu.codegen.kernel import Kernel
 from fusile.targets.cpu.codegen.pointer import rounded_to
 from fusile.targets.cpu.codegen.tensor import Index, Lanes, Tensor, regrouped
 from fusile.targets.cpu.codegen.value import Value
 from fusile.targets.cpu.kernels.pointwise import combine, emit_chain
+from fusile.targets.cpu.kernels.sums import in_blocks
 
 _COSTLY = (Exp, Log, Pow, Tanh, Erf, Sigmoid)
+_SUMMED_AT_ONCE = 32  # terms in each lane
 
 
 def write_chain(k: Kernel, body: Module, result: Tensor, operands: Sequence[Tensor]) -> None:
@@ -116,13 +118,16 @@ class _Rows:
         stash = (
             k.roomy_scratch(working_type(x.dtype), lanes, *self.inner) if self._is_worth_keeping(x, per_row) else None
         )
-        for inner in self._positions():
-            value = self._element(x, outer, inner, per_row)
-            if stash:
-                stash[inner] = value
-            if self.along and k.mask is not None:
-                value = k.mask.select(value, neutral)
-            total.value = combine(at.op.combine, total.value, value)
+        steps = product([*self.inner[:-1], *(ceil_divide(length, self.lanes) for length in self.inner[-1:])])
+        with in_blocks(k, [total], steps if isinstance(at.op, ReduceSum) else 0, _SUMMED_AT_ONCE) as count_step:
+            for inner in self._positions():
+                value = self._element(x, outer, inner, per_row)
+                if stash:
+                    stash[inner] = value
+                if self.along and k.mask is not None:
+                    value = k.mask.select(value, neutral)
+                total.value = combine(at.op.combine, total.value, value)
+                count_step()
         if stash:
             self.stashes[x] = stash
         result = total.value

@@ -4,6 +4,7 @@ import math
 import operator
 from collections.abc import Callable, Sequence
 
+from fusile.ir.dtypes import working_type
 from fusile.ir.shape import Shape
 from fusile.ops.cumulative import Cumulative, CumulativeLogSumExp, CumulativeProduct, CumulativeSum
 from fusile.targets.cpu.codegen import mathlib
@@ -29,7 +30,7 @@ _RECURRENCES: dict[type[Cumulative], tuple[float, Callable[[Value, Value], Value
 @kernel(*_RECURRENCES)
 def cumulative(k: Kernel, op: Cumulative, result: Tensor, x: Tensor) -> None:
     """Each step waits for the one before, so vectors can only run across rows."""
-    start, step = _RECURRENCES[type(op)]
+    (start, step), wide = _RECURRENCES[type(op)], op.total_type(x.dtype)
     others = [axis for axis in x.shape.order if axis != op.axis]
     is_innermost = all(x.dims[axis] == 1 for axis in x.shape.order[x.shape.order.index(op.axis) + 1 :])
     result, x = (tensor.permuted([*others, op.axis]) for tensor in (result, x))
@@ -37,14 +38,14 @@ def cumulative(k: Kernel, op: Cumulative, result: Tensor, x: Tensor) -> None:
 
     def accumulate(row: Sequence[Index]) -> None:
         lanes = max((at.count for at in row if isinstance(at, Lanes)), default=1)
-        total = k.var(k.constant(start, x.dtype).splat(lanes))
+        total = k.var(k.constant(start, wide).splat(lanes))
         with k.loop(length) as at:
-            total.value = step(total.value, x[*row, at])
-            result[*row, at] = total.value
+            total.value = step(total.value, x[*row, at].convert(wide))
+            result[*row, at] = total.value.convert(working_type(x.dtype))
 
     if is_innermost:
         with k.parallel(rows, length) as row:
             accumulate(row)
     else:
-        for rows_in_lanes in k.elements(result.viewed(Shape(x.dtype, rows)), cost=length):
+        for rows_in_lanes in k.elements(result.viewed(Shape(x.dtype, rows)), wide, cost=length):
             accumulate(rows_in_lanes)

@@ -7,7 +7,7 @@ from fusile.ir.dims import Size, at_most, ceil_divide, product
 from fusile.ir.dtypes import INT32
 from fusile.ops.quantized_products import IntegerConvolution
 from fusile.ops.reduce import neutral_element
-from fusile.ops.window import Convolution, Pool, Windowed
+from fusile.ops.window import Convolution, Pool, SumPool, Windowed
 from fusile.targets.cpu.codegen.function import Variable
 from fusile.targets.cpu.codegen.kernel import Kernel
 from fusile.targets.cpu.codegen.tensor import Index, Lanes, Tensor
@@ -15,12 +15,14 @@ from fusile.targets.cpu.codegen.value import Operand, Value
 from fusile.targets.cpu.kernels.epilogue import Epilogue
 from fusile.targets.cpu.kernels.pointwise import combine
 from fusile.targets.cpu.kernels.registry import kernel
+from fusile.targets.cpu.kernels.sums import in_blocks
 
 Step = Callable[[Value, Value], Value]  # from a total and an element to the next total
 StepAt = Callable[[Lanes, Sequence[Operand]], Step]  # for some channels and a place in the window
 
 _PIXELS = (8, 7, 6, 5, 4)  # at once; there are registers for eight totals
 _UNROLLED_TAPS = 7
+_SUMMED_AT_ONCE = 128  # taps, or unrolled rows of them
 
 
 @kernel(Pool)
@@ -82,7 +84,9 @@ class _Slider:
             first = block * self.pixels
             for some in k.vector_loop(channels, lanes):
                 totals = [k.var(self.neutral.splat(lanes)) for _ in range(self.pixels)]
-                self._accumulate(totals, image, some, line, first)
+                terms = product(self.window) if isinstance(self.op, SumPool) else 0
+                with in_blocks(k, totals, terms, _SUMMED_AT_ONCE) as count_step:
+                    self._accumulate(totals, image, some, line, first, count_step)
                 for pixel, total in enumerate(totals):
                     with ExitStack() as guard:
                         if not at_most((self.blocks - 1) * self.pixels + pixel + 1, self.width):
@@ -90,7 +94,13 @@ class _Slider:
                         result[image, some, *line, first + pixel] = total.value
 
     def _accumulate(
-        self, totals: list[Variable], image: Value, channels: Lanes, line: list[Value], first: Value
+        self,
+        totals: list[Variable],
+        image: Value,
+        channels: Lanes,
+        line: list[Value],
+        first: Value,
+        count_step: Callable[[], None],
     ) -> None:
         k, op, taps = self.k, self.op, self.window[-1]
         with k.nest(self.window[:-1]) as outer:
@@ -106,11 +116,13 @@ class _Slider:
                 if isinstance(taps, int) and taps <= _UNROLLED_TAPS:
                     steps = [self.step_at(channels, [*outer, tap]) for tap in range(taps)]
                     self._sweep(totals, row, first * op.strides[-1], steps, slack=0)
+                    count_step()
                     return
                 room = k.index(self.x.dims[-1] + op.pads[len(self.lines)]) - first * op.strides[-1]
                 with k.loop(room.at_most(taps)) as tap:  # later taps lie in the padding
                     start, slack = first * op.strides[-1] + tap * op.dilations[-1], (taps - 1) * op.dilations[-1]
                     self._sweep(totals, row, start, [self.step_at(channels, [*outer, tap])], slack)
+                    count_step()
 
     def _sweep(self, totals: list[Variable], row: list[Index], start: Value, steps: list[Step], slack: Size) -> None:
         """Loads each element once for all the pixels and taps that use it. `start` may lie `slack` further right."""

@@ -68,6 +68,9 @@ class Value:
         """Triton's own minus subtracts from zero, which loses the sign of a float's zero."""
         return 0 - self if is_integer(self.dtype) else self * -1.0
 
+    def __abs__(self) -> Value:
+        return self.call("tl.abs")
+
     def __invert__(self) -> Value:
         return self.equals(False) if self.dtype == BOOL else self ^ self.like((~np.zeros((), self.dtype)).item())
 

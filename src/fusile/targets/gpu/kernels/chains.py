@@ -14,8 +14,9 @@ from fusile.ops.reduce import Reduce, neutral_element
 from fusile.targets.gpu.codegen.kernel import Kernel
 from fusile.targets.gpu.codegen.tensor import Span, Tensor, Walk, block, extent, tiles, walks
 from fusile.targets.gpu.codegen.value import TYPES, Value, constant
-from fusile.targets.gpu.kernels.pointwise import EMITTERS, emit_chain, may_be_quick
+from fusile.targets.gpu.kernels.pointwise import emit_chain, may_be_quick
 from fusile.targets.gpu.kernels.registry import Sizer, Writer, kernel
+from fusile.targets.gpu.kernels.totals import Total
 from fusile.targets.gpu.planning.plans import Plan, element_plans, row_plans
 
 _TRANSPOSED_WIDTH = 32
@@ -130,9 +131,10 @@ def _reduce(
     assert isinstance(at.op, Reduce)
     combine = at.op.combine
     neutral = constant(neutral_element(combine, at.dtype), working_type(at.dtype))
-    total = k.variable(neutral.spread(plan.rows, plan.columns), "total")
+    total = Total(k, combine, neutral.spread(plan.rows, plan.columns), long=True) if plan.looped else None
     for columns in pieces():
         x = compute(at.inputs[0], columns)
         x = (columns.inside.select(x, neutral) if columns.inside else x).spread(plan.rows, plan.columns)
-        total.value = EMITTERS[type(combine)](total.value, x) if plan.looped else x
-    return k.let(k.rounded(reduce_rows(k, combine, total.value, plan.columns), at.dtype))
+        if total:
+            total.take(x)
+    return k.let(k.rounded(reduce_rows(k, combine, total.value if total else x, plan.columns), at.dtype))

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+from fusile.ir.dims import at_most
 from fusile.ir.dtypes import working_type
 from fusile.ir.lazy import cached_property
 from fusile.ops.pointwise import Add
@@ -12,11 +13,12 @@ from fusile.targets.gpu.codegen.tensor import Span, Tensor, Walk, extent, walks
 from fusile.targets.gpu.codegen.value import Index, constant
 from fusile.targets.gpu.kernels.chains import own_block
 from fusile.targets.gpu.kernels.epilogue import Epilogue
-from fusile.targets.gpu.kernels.pointwise import EMITTERS
 from fusile.targets.gpu.kernels.registry import Sizer, Writer, kernel
+from fusile.targets.gpu.kernels.totals import Total
 from fusile.targets.gpu.planning.plans import Plan, element_plans
 
 _UNROLLED_TAPS = 9
+_PLAINLY_SUMMED = 256  # taps
 _WIDEST = 64  # channels; a block of more pixels finds more of its windows in the cache
 
 
@@ -65,14 +67,14 @@ class Channelwise(Writer):
         window = [Walk(axis, size) for axis, size in enumerate(sizes, 2)]
         combine = Add() if isinstance(self.op, Convolution) else self.op.combine
         neutral = constant(neutral_element(combine, x.shape.dtype), working_type(x.shape.dtype))
-        total = k.variable(neutral.spread(plan.rows, plan.columns), "total")
+        total = Total(k, combine, neutral.spread(plan.rows, plan.columns), not at_most(extent(window), _PLAINLY_SUMMED))
         for tap in _taps(k, window):
             value = (under := image.under(Span(window, tap))).load()
             if weights:
                 value *= weights.at(channels.along([Walk(0, self.result.dims[1])]), Span(window, tap)).load()
             elif under.mask and not isinstance(combine, Add):
                 value = under.mask.select(value, neutral)
-            total.value = EMITTERS[type(combine)](total.value, value)
+            total.take(value)
         finish(total.value)
 
 
