@@ -3,7 +3,7 @@
 from dataclasses import replace
 from functools import partial
 
-from fusile import passes
+from fusile import passes as shared  # here `passes` is a folder of this package
 from fusile.errors import FusileError
 from fusile.ir.dtypes import FLOAT32
 from fusile.ir.module import Instruction, Module
@@ -39,7 +39,7 @@ def _kernels_only(at: Instruction, operand: int) -> float:
 
 
 # A graph needs fixed addresses, so inputs and results are copied even if the caller's tensors are on the device.
-MEMORY = passes.AllocationModel("device", offload_copy=True, has_kernel=_gets_buffer, reads_device=is_device_custom)
+MEMORY = shared.AllocationModel("device", offload_copy=True, has_kernel=_gets_buffer, reads_device=is_device_custom)
 
 
 class Target:
@@ -58,24 +58,24 @@ class Target:
     def passes(self) -> list[Pass]:
         return [
             forget_buffers,
-            passes.specialize,
-            passes.rewrite_quantization,
-            passes.simplify,
-            passes.merge_products,
+            shared.specialize,
+            shared.rewrite_quantization,
+            shared.simplify,
+            shared.merge_products,
             *self.options.precision_passes(),
-            passes.choose_layouts,
+            shared.choose_layouts,
             pad_channels,
             arrange_weights,
             fuse_attention,
-            partial(passes.fuse, fusible=has_kernel),
-            passes.auto_contiguous,
-            partial(passes.lowering, model=MEMORY),
-            passes.eliminate_contiguous,
-            partial(passes.replace_allocate, model=MEMORY),
-            passes.adjust_allocation,
-            passes.eliminate_concat,
-            partial(passes.inplace, priority=_kernels_only),
-            passes.plan_memory,
+            partial(shared.fuse, fusible=has_kernel),
+            shared.auto_contiguous,
+            partial(shared.lowering, model=MEMORY),
+            shared.eliminate_contiguous,
+            partial(shared.replace_allocate, model=MEMORY),
+            shared.adjust_allocation,
+            shared.eliminate_concat,
+            partial(shared.inplace, priority=_kernels_only),
+            shared.plan_memory,
         ]
 
     def _inner(self) -> "Target":
