@@ -79,9 +79,9 @@ def load(path: str | os.PathLike[str], *, threads: int | None = None) -> Engine:
     return _restored(saved, saved, threads)
 
 
-def _unpickled(data: bytes) -> Engine:
+def _unpickled(data: bytes, subject: str = "The pickled engine") -> Engine:
     """The program is taken out, so that the engine need not keep all of `data`."""
-    saved = SavedSource(Archive(io.BytesIO(data), "The pickled engine"), trusted=True)
+    saved = SavedSource(Archive(io.BytesIO(data), subject), trusted=True)
     return _restored(saved, saved.opened(), None)
 
 

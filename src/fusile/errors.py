@@ -6,8 +6,11 @@ def printable(text: str) -> str:
     return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
 
 
-class FusileError(Exception):
-    """A model, program, input or option that Fusile cannot accept. The message names the cause."""
+class FusileError(RuntimeError):
+    """A model, program, input or option that Fusile cannot accept. The message names the cause.
+
+    It is a RuntimeError because that is what programs written for MIGraphX catch.
+    """
 
     def __init__(self, message: str) -> None:
         super().__init__(printable(message))

@@ -3,6 +3,7 @@
 import array
 import ctypes
 
+import ml_dtypes
 import numpy as np
 import onnx
 import pytest
@@ -275,6 +276,102 @@ def test_branches_read_the_modules_around_them(target):
         assert p.run({"x": np.float32([2, 3]), **flags})[0].tolist() == expected
 
 
+A, B, C = (np.random.default_rng(1).uniform(0.5, 2, dims).astype("float32") for dims in [(3, 2), (4, 3), (4,)])
+IMAGES = np.arange(16, dtype=np.float32).reshape(1, 4, 2, 2)
+COLUMN = C[:, None, None]
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "operands", "expected"),
+    [
+        ("gemm", {}, [B, A], B @ A),
+        ("gemm", {"alpha": 2.0, "beta": 3, "transA": True, "transB": True}, [A, B, C], 2 * A.T @ B.T + 3 * C),
+        (
+            "batchnorm",
+            {"epsilon": 0.5},
+            [IMAGES, C, -C, C, C],
+            (IMAGES - COLUMN) / (COLUMN + 0.5) ** 0.5 * COLUMN - COLUMN,
+        ),
+        (
+            "convolution",
+            {"paddings": [1, 1], "strides": [2, 2], "dilations": [1, 1], "group": 4},
+            [IMAGES, np.ones((4, 1, 2, 2), "float32"), C],
+            IMAGES + COLUMN,
+        ),
+        ("einsum", {"equation": "ij,ki->jk"}, [A, B], (B @ A).T),
+    ],
+)
+def test_macros(name, options, operands, expected):
+    macro, p = migraphx.macro(name, **options), migraphx.program()
+    main = p.get_main_module()
+    main.add_return(main.add_macro(macro, [main.add_literal(x) for x in operands]))
+    assert (macro.name(), macro.options()) == (name, options)
+    assert_same(arrays(p.run({})), [expected])
+
+
+def test_a_macro_is_inserted_and_a_return_replaced():
+    p, negated = built("neg", A)
+    main, [x] = p.get_main_module(), negated.inputs()
+    [product] = main.insert_macro(negated, migraphx.macro("gemm"), [main.add_literal(B), x])
+    assert list(main).index(product) < list(main).index(negated)
+    main.add_return([negated])
+    assert main.replace_return([product, negated]).inputs() == [product, negated]
+    assert_same(arrays(p.run({"x0": A})), [B @ A, -A])
+    with pytest.raises(FusileError, match="cannot stand before"):
+        main.insert_macro(product, migraphx.macro("einsum", equation="ij->"), [negated])
+
+
+def test_autocast_fp8():
+    p, _ = built("sub", *[A.astype(ml_dtypes.float8_e4m3fn)] * 2)
+    migraphx.autocast_fp8(p)
+    by_hand = migraphx.program()
+    main = by_hand.get_main_module()
+    wide = [main.add_parameter(name, migraphx.shape(lens=A.shape)) for name in ("x1", "x0")]
+    y, x = (main.add_instruction(migraphx.op("convert", target_type="fp8e4m3fn_type"), [each]) for each in wide)
+    difference = main.add_instruction(migraphx.op("sub"), [x, y])
+    main.add_instruction(migraphx.op("convert", target_type="float"), [difference])
+    assert p == by_hand != built("sub", A, A)[0] and p.get_parameter_names() == ["x0", "x1"]
+    assert p.run({"x0": np.full_like(A, 3.1), "x1": np.ones_like(A)})[0].tolist() == [2] * 6
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_a_program_in_a_buffer(is_compiled):
+    p = parsed()
+    if is_compiled:
+        p.compile(REF)
+    loaded = migraphx.load_buffer(migraphx.save_buffer(p))
+    assert (loaded, loaded.is_compiled(), loaded.run(generated(p))) == (p, is_compiled, p.run(generated(p)))
+
+
+@pytest.mark.parametrize("value", [A, np.float32(2), np.int64([7]), A.astype(ml_dtypes.float8_e5m2), A[:0] > 1])
+def test_an_argument_in_a_file(value, tmp_path):
+    migraphx.argument.save(saved := migraphx.argument(value), tmp_path / "x.msgpack")
+    loaded = migraphx.argument.load(tmp_path / "x.msgpack")
+    assert loaded == saved and (not value.size or loaded.get_shape() == saved.get_shape())
+
+
+def test_a_permutation_gives_strides():
+    assert migraphx.shape(lens=[2, 3, 4, 5], permutation=[0, 2, 3, 1]).strides() == [60, 1, 15, 3]
+
+
+@pytest.mark.parametrize(
+    ("name", "attributes", "operands", "expected"),
+    [
+        ("concat", {}, [A, A], np.concatenate([A, A])),
+        ("unsqueeze", {"axes": [0]}, [A], A[None]),
+        ("multibroadcast", {"out_lens": [2, 4]}, [C], np.stack([C, C])),
+        ("pooling", {"lengths": [2, 2]}, [IMAGES], IMAGES.mean((2, 3), keepdims=True)),
+        ("convolution", {}, [IMAGES, IMAGES], (IMAGES**2).sum(keepdims=True)),
+    ],
+)
+def test_an_operators_values_make_it_again(name, attributes, operands, expected):
+    values = migraphx.op(name, **attributes).values()
+    assert values.items() > attributes.items() and migraphx.op(name, **values) == migraphx.op(name, **attributes)
+    for given in (attributes, values):
+        p, _ = built(name, *operands, **given)
+        assert_same(arrays(p.run({f"x{at}": x for at, x in enumerate(operands)})), [expected])
+
+
 def test_the_list_of_onnx_operators():
     names = migraphx.get_onnx_operators()
     assert {"Conv", "Mish", "Attention", "GroupQueryAttention"} <= set(names) and "TreeEnsemble" not in names
@@ -299,6 +396,11 @@ def test_the_list_of_onnx_operators():
         (lambda: migraphx.create_argument(migraphx.shape(lens=[2]), [1]), "has 2 elements, not 1"),
         (lambda: migraphx.argument("text"), "buffer of numbers"),
         (lambda: migraphx.argument_from_pointer(migraphx.shape(lens=[2]), 0), "cannot be the address"),
+        (lambda: migraphx.macro("absent"), "no macro 'absent'"),
+        (lambda: migraphx.load_buffer(b"text"), "The buffer is not a file"),
+        (lambda: migraphx.argument.load(__file__), "not a file that Fusile's `argument.save` wrote"),
+        (lambda: migraphx.shape(lens=[2, 3], permutation=[0, 0]), "orders all 2"),
+        (lambda: built("unsqueeze", X, axes=[0], steps=[2]), "'steps' is taken only at its default"),
         (lambda: migraphx.op("absent"), "no operator 'absent'"),
         (lambda: built("add", X, X[..., :3]), "Error in compute_shape of: add"),
         (lambda: built("reshape", X, dimz=[2]), "Error in compute_shape of: reshape"),
@@ -308,5 +410,6 @@ def test_the_list_of_onnx_operators():
     ],
 )
 def test_mistakes_are_named(mistake, message):
-    with pytest.raises(FusileError, match=message):
+    with pytest.raises(FusileError, match=message) as caught:
         mistake()
+    assert isinstance(caught.value, RuntimeError)

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import os
+import zipfile
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 from numpy.typing import ArrayLike
 
-from fusile.compat.migraphx._shape import native_shape, shape
+from fusile.compat.migraphx._shape import element_type, native_shape, shape
 from fusile.errors import FusileError
 from fusile.ir.dtypes import Array, as_dtype, is_float
 from fusile.ir.shape import Shape
@@ -34,6 +37,29 @@ class argument(np.ndarray[Any, Any]):
     def tolist(self) -> Any:
         """Flat, in row-major order."""
         return np.asarray(self).ravel().tolist()
+
+    @staticmethod
+    def save(arg: argument, filename: str | os.PathLike[str]) -> None:
+        """Writes a .npz file, whatever the name. The type goes beside the bytes, since NumPy forgets fp8's."""
+        array = argument(arg)
+        s = array.get_shape()
+        try:
+            with Path(filename).open("wb") as file:
+                data = np.frombuffer(array.tobytes(), np.uint8)
+                np.savez(file, type=s.type_string(), lens=s.lens(), scalar=s.scalar(), data=data)
+        except OSError as error:
+            raise FusileError(f"Cannot write {str(filename)!r}: {error.strerror}.") from None
+
+    @staticmethod
+    def load(filename: str | os.PathLike[str]) -> argument:
+        try:
+            with np.load(filename) as saved:
+                array = saved["data"].view(element_type(str(saved["type"]))).reshape(saved["lens"])
+                return argument(array.reshape(()) if saved["scalar"] and array.shape == (1,) else array)
+        except OSError as error:
+            raise FusileError(f"Cannot read {str(filename)!r}: {error.strerror}.") from None
+        except (ValueError, TypeError, KeyError, EOFError, zipfile.BadZipFile):
+            raise FusileError(f"{str(filename)!r} is not a file that Fusile's `argument.save` wrote.") from None
 
     def __eq__(self, other: object) -> Any:
         """One answer for two arguments. Beside anything else, this is an array like any other."""

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from fusile.builder.value import Value
-from fusile.compat.migraphx import _operators, _shape
+from fusile.compat.migraphx import _macros, _operators, _shape
 from fusile.compat.migraphx._argument import argument
 from fusile.compat.migraphx._shape import native_shape
 from fusile.errors import FusileError
@@ -19,6 +20,14 @@ from fusile.ops.control import Branch
 from fusile.ops.views import Identity
 
 _RENAMED = {"parameter": "@param", "literal": "@literal", "return": "@return", "matmul": "dot", "branch": "if"}
+
+
+@contextmanager
+def _computing(name: str) -> Iterator[None]:
+    try:
+        yield
+    except (FusileError, TypeError, ValueError, AttributeError, IndexError) as error:  # from ill-typed attributes
+        raise FusileError(f"Error in compute_shape of: {name}: {error}") from error
 
 
 @dataclass(frozen=True)
@@ -62,21 +71,56 @@ class module:
         if not isinstance(op, _operators.op):
             raise FusileError(f"add_instruction takes a migraphx.op, not {op!r}.")
         operands = self._own(args)
-        try:
-            if op.name() == "if":
-                result = self._branch(operands, mod_args)
-            elif mod_args:
-                raise FusileError("only `if` takes modules")
-            else:
-                result = op._build(self._native, [Value(operand) for operand in operands]).instruction
-        except (FusileError, TypeError, ValueError, AttributeError, IndexError) as error:  # from ill-typed attributes
-            raise FusileError(f"Error in compute_shape of: {op.name()}: {error}") from error
-        result = self._native.insert(Identity()(result) if result in operands else result)
-        self._given[result] = op
+        with _computing(op.name()):
+            result = self._branch(operands, mod_args) if op.name() == "if" else self._built(op, operands, mod_args)
+        self._given[self._native.insert(result)] = op
         return instruction_ref(result, self)
+
+    def add_macro(
+        self, macro: _macros.macro, args: Sequence[instruction_ref], mod_args: Sequence[module] = ()
+    ) -> list[instruction_ref]:
+        """The macro's results."""
+        if not isinstance(macro, _macros.macro):
+            raise FusileError(f"{macro!r} is not a migraphx.macro.")
+        operands = self._own(args)
+        with _computing(macro.name()):
+            return [instruction_ref(self._native.insert(self._built(macro, operands, mod_args)), self)]
+
+    def insert_macro(
+        self,
+        ins: instruction_ref,
+        macro: _macros.macro,
+        args: Sequence[instruction_ref],
+        mod_args: Sequence[module] = (),
+    ) -> list[instruction_ref]:
+        """`add_macro`, before the instruction `ins`."""
+        if not isinstance(ins, instruction_ref) or ins._module is not self:
+            raise FusileError(f"{ins!r} is not an instruction of this module.")
+        before, operands, known = ins._instruction, self._own(args), list(self._native)
+        late = [at for at in known[known.index(before) :] if at in operands]
+        if before in late or any(at.inputs for at in late):  # parameters and literals can move up
+            raise FusileError(f"The macro cannot stand before {before!r}: it reads that, or what is computed later.")
+        results, old = self.add_macro(macro, args, mod_args), set(known)
+        for at in [*late, *(at for at in self._native if at not in old)]:
+            self._native.move(at, before)
+        return results
 
     def add_return(self, args: Sequence[instruction_ref]) -> instruction_ref:
         return instruction_ref(self._native.add_return(self._own(args)), self)
+
+    def replace_return(self, args: Sequence[instruction_ref]) -> instruction_ref:
+        results = self._own(args)
+        self._native.set_inputs(ending := self._native.seal(), results)
+        return instruction_ref(ending, self)
+
+    def _built(
+        self, maker: _operators.op | _macros.macro, operands: Sequence[Instruction], modules: Sequence[module]
+    ) -> Instruction:
+        """A new instruction, even for what changes nothing."""
+        if modules:
+            raise FusileError("only `if` takes modules")
+        result = maker._build(self._native, [Value(operand) for operand in operands]).instruction
+        return Identity()(result) if result in operands else result
 
     def _own(self, args: Sequence[instruction_ref]) -> list[Instruction]:
         if not isinstance(args, Sequence) or not all(isinstance(arg, instruction_ref) for arg in args):

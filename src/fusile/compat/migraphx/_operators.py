@@ -8,6 +8,7 @@ from typing import Any
 
 from fusile.builder.value import Value, constant
 from fusile.compat.migraphx._shape import element_type, native_shape, shape
+from fusile.errors import FusileError
 from fusile.frontends.onnx.graph import Graph, Model, Node
 from fusile.ir.builtins import Allocate, Element
 from fusile.ir.dtypes import STRING
@@ -33,7 +34,7 @@ def _own(op: Op) -> Builder:
     return lambda module, operands: Value(op(*(operand.instruction for operand in operands)))
 
 
-def _node(kind: str, **attributes: Any) -> Builder:
+def onnx_node(kind: str, **attributes: Any) -> Builder:
     def build(module: Module, operands: Sequence[Value]) -> Value:
         from fusile.frontends.onnx.importer import Scope
 
@@ -47,7 +48,7 @@ def _node(kind: str, **attributes: Any) -> Builder:
 
 
 def _renamed(kind: str, fixed: Mapping[str, Any], names: Mapping[str, str], **attributes: Any) -> Builder:
-    return _node(kind, **{**fixed, **{names.get(key, key): value for key, value in attributes.items()}})
+    return onnx_node(kind, **{**fixed, **{names.get(key, key): value for key, value in attributes.items()}})
 
 
 def _like(kind: str, fixed: Mapping[str, Any] | None = None, **names: str) -> Callable[..., Builder]:
@@ -60,12 +61,12 @@ def _window(kind: str, *, padding: Ints = (), stride: Ints = (), **others: Any) 
 
     def build(module: Module, operands: Sequence[Value]) -> Value:
         pads = padding * 2 if operands and len(padding) == operands[0].rank - 2 else padding
-        return _node(kind, pads=pads, strides=stride, **others)(module, operands)
+        return onnx_node(kind, pads=pads, strides=stride, **others)(module, operands)
 
     return build
 
 
-def _convolution(kind: str, *, padding: Ints = (), stride: Ints = (), dilation: Ints = (), group: int = 1) -> Builder:
+def convolution(kind: str, *, padding: Ints = (), stride: Ints = (), dilation: Ints = (), group: int = 1) -> Builder:
     return _window(kind, padding=padding, stride=stride, dilations=dilation, group=group)
 
 
@@ -93,7 +94,7 @@ def _broadcast(*, out_lens: Ints, axis: int = 0) -> Builder:
 
 
 def _pad(*, pads: Ints, value: float = 0, mode: int = 0) -> Builder:
-    build = _node("Pad", mode=("constant", "reflect", "edge")[mode])
+    build = onnx_node("Pad", mode=("constant", "reflect", "edge")[mode])
     return lambda module, operands: build(module, [operands[0], constant(pads), operands[0].like(value)])
 
 
@@ -102,7 +103,7 @@ def _allocate(*, shape: shape) -> Builder:
 
 
 _SAME_BUT_FOR_CASE = """
-    Abs Acos Acosh Add Asin Asinh Atan Atanh Ceil Clip Concat Cos Cosh Div Elu Equal Erf Exp Flatten Floor Gather
+    Abs Acos Acosh Add Asin Asinh Atan Atanh Ceil Clip Cos Cosh Div Elu Equal Erf Exp Flatten Floor Gather
     GatherND Greater IsInf IsNaN Less Log Max Min Mul Neg Not Pow PRelu Relu Sigmoid Sign Sin Sinh Slice Sqrt Squeeze
     Sub Tan Tanh Unsqueeze Where"""
 
@@ -114,9 +115,10 @@ _FACTORIES: dict[str, Callable[..., Builder]] = {
     **{kind.lower(): _like(kind) for kind in ("ArgMax", "ArgMin")},
     "allocate": _allocate,
     "broadcast": _broadcast,
+    "concat": _like("Concat", {"axis": 0}),
     "convert": lambda *, target_type="half": _own(Convert(element_type(target_type))),
-    "convolution": partial(_convolution, "Conv"),
-    "convolution_backwards": partial(_convolution, "ConvTranspose"),
+    "convolution": partial(convolution, "Conv"),
+    "convolution_backwards": partial(convolution, "ConvTranspose"),
     "dot": _like("MatMul"),
     "fmod": _like("Mod", {"fmod": 1}),
     "get_tuple_elem": lambda *, index=0: _own(Element(index)),
@@ -128,9 +130,37 @@ _FACTORIES: dict[str, Callable[..., Builder]] = {
     "pooling": _pooling,
     "recip": _like("Reciprocal"),
     "reshape": _like("Reshape", dims="shape"),
-    "rsqrt": lambda: lambda module, operands: 1 / _node("Sqrt")(module, operands),
+    "rsqrt": lambda: lambda module, operands: 1 / onnx_node("Sqrt")(module, operands),
     "transpose": _like("Transpose", permutation="perm"),
 }
+
+_CONVOLUTION = {"padding": (0, 0), "stride": (1, 1), "dilation": (1, 1), "group": 1, "padding_mode": 0}
+_DEFAULTS: dict[str, dict[str, Any]] = {  # as `values` reports them
+    **{name: {"axis": 0} for name in ("concat", "gather")},
+    **{name: {"axis": 1} for name in ("flatten", "softmax", "logsoftmax")},
+    **{name: {"axis": 0, "select_last_index": False} for name in ("argmax", "argmin")},
+    **dict.fromkeys(("convolution", "convolution_backwards"), _CONVOLUTION),
+    "broadcast": {"axis": 0},
+    "elu": {"alpha": 1.0},
+    "gathernd": {"batch_dims": 0},
+    "get_tuple_elem": {"index": 0},
+    "leaky_relu": {"alpha": 0.01},
+    "multibroadcast": {"out_dyn_dims": ()},
+    "pad": {"value": 0.0, "mode": 0},
+    "pooling": {
+        "mode": PoolingMode.average,
+        "padding": (0, 0),
+        "stride": (1, 1),
+        "dilations": (1, 1),
+        "ceil_mode": False,
+        "lp_order": 2,
+        "padding_mode": 0,
+        "dyn_global": False,
+        "count_include_pad": False,
+    },
+    "unsqueeze": {"steps": ()},
+}
+_ONLY_AT_DEFAULT = ("padding_mode", "dyn_global", "steps", "out_dyn_dims")  # each default is false
 
 
 class op:
@@ -139,6 +169,7 @@ class op:
     def __init__(self, name: str, /, **attributes: Any) -> None:
         self._name = name
         self._attributes = {key: tuple(x) if isinstance(x, list) else x for key, x in attributes.items()}
+        self._defaults = _DEFAULTS.get(name, {})
         if name not in _FACTORIES and name != "if":
             make_op(name, **attributes)  # refuses an unknown name at once
 
@@ -151,13 +182,20 @@ class op:
     def name(self) -> str:
         return self._name
 
+    def values(self) -> dict[str, Any]:
+        return {key: list(x) if isinstance(x, tuple) else x for key, x in (self._defaults | self._attributes).items()}
+
     def _build(self, module: Module, operands: Sequence[Value]) -> Value:
         if self._name not in _FACTORIES:
             return _own(make_op(self._name, **self._attributes))(module, operands)
-        return _FACTORIES[self._name](**self._attributes)(module, operands)
+        attributes = dict(self._attributes)
+        for key in self._defaults.keys() & _ONLY_AT_DEFAULT:
+            if attributes.pop(key, None):
+                raise FusileError(f"its attribute {key!r} is taken only at its default, {self._defaults[key]}")
+        return _FACTORIES[self._name](**attributes)(module, operands)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, op) and vars(self) == vars(other)
+        return isinstance(other, op) and (self._name, self.values()) == (other._name, other.values())
 
     def __repr__(self) -> str:
         attributes = ",".join(f"{key}={value}" for key, value in self._attributes.items())

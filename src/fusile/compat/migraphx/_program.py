@@ -17,7 +17,7 @@ from fusile.compat.migraphx._module import module
 from fusile.compat.migraphx._shape import shape
 from fusile.errors import FusileError
 from fusile.ir.inputs import TensorInfo
-from fusile.ir.module import Module
+from fusile.ir.module import Module, ancestors
 from fusile.ir.program import Program
 from fusile.runtime.engine import Engine
 from fusile.targets import Options, find_target
@@ -128,20 +128,46 @@ class program:
         print(self)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, program) and self._native == other._native
+        """The order in which independent instructions were added does not count."""
+        return isinstance(other, program) and (
+            _in_dataflow_order(self._native.main) == _in_dataflow_order(other._native.main)
+        )
 
     def __repr__(self) -> str:
         return str(self._native)
 
 
+def _in_dataflow_order(native: Module) -> Module:
+    ordered = native.copy()
+    ending = ordered.seal()
+    for at in ancestors(ending):
+        ordered.move(at, ending)
+    return ordered
+
+
 def save(p: program, filename: str | os.PathLike[str], format: str = "msgpack") -> None:
     """Writes Fusile's own kind of file, whatever the format."""
-    (p._engine or api.compile(p._native, "ref", offload_copy=False)).save(filename)
+    _as_engine(p).save(filename)
 
 
 def load(filename: str | os.PathLike[str], format: str = "msgpack") -> program:
-    loaded = program()
-    loaded._engine = api.load(filename)
-    recipe = loaded._engine._compiler.recipe
+    return _as_program(api.load(filename))
+
+
+def save_buffer(p: program) -> bytes:
+    return _as_engine(p)._to_bytes()
+
+
+def load_buffer(buffer: bytes) -> program:
+    return _as_program(api._unpickled(bytes(buffer), "The buffer"))
+
+
+def _as_engine(p: program) -> Engine:
+    return p._engine or api.compile(p._native, "ref", offload_copy=False)
+
+
+def _as_program(engine: Engine) -> program:
+    loaded, recipe = program(), engine._compiler.recipe
+    loaded._engine = engine
     was_compiled = recipe.offload_copy or recipe.target != "ref"  # `compile` never asks for this pair, and `save` does
     return loaded if was_compiled else loaded._become(loaded._native)

@@ -80,10 +80,16 @@ class shape:
         lens: Sequence[int] = (),
         strides: Sequence[int] | None = None,
         dyn_dims: Sequence[DynamicDimension] = (),
+        permutation: Sequence[int] | None = None,
     ) -> None:
+        """`permutation` lists the axes from the slowest in memory to the fastest."""
         if dyn_dims and (len(lens) or strides is not None):
             raise FusileError("A shape has either `dyn_dims`, or `lens` and `strides`.")
         self._shape = Shape(element_type(type), [as_size(dimension) for dimension in dyn_dims] or lens, strides)
+        if permutation is not None:
+            if strides is not None or sorted(permutation) != list(range(len(lens))):
+                raise FusileError(f"`permutation` takes the place of `strides`, and orders all {len(lens)} of `lens`.")
+            self._shape = Shape.in_order(self._shape.dtype, self._shape.dims, permutation)
 
     @staticmethod
     def _of(native: Shape) -> shape:

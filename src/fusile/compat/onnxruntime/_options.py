@@ -19,13 +19,9 @@ class ExecutionMode(IntEnum):
     ORT_PARALLEL = 1
 
 
-class MissingEntry(FusileError, RuntimeError):
-    """ONNX Runtime raises a RuntimeError, and applications catch that."""
-
-
 class _Entries(dict[str, str]):
     def __missing__(self, key: str) -> str:
-        raise MissingEntry(f"There is no configuration entry {key!r}.")
+        raise FusileError(f"There is no configuration entry {key!r}.")
 
 
 @dataclass(kw_only=True)
