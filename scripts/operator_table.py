@@ -95,6 +95,7 @@ SAMPLES = {
     "com.microsoft.SimplifiedLayerNormalization": "float[2,8] float[8]",
     "com.microsoft.SkipLayerNormalization": "float[1,3,8] float[1,3,8] float[8]",
     "com.microsoft.SkipSimplifiedLayerNormalization": "float[1,3,8] float[1,3,8] float[8]",
+    'com.microsoft.Tokenizer<mark = 0, mincharnum = 1, pad_value = "", tokenexp = "a">': "string[2]",
 }
 
 INTRODUCTION = f"""\

@@ -29,16 +29,41 @@ def words(*rows):
         r"[]a-]+|[[]",
         r"a\b.*",
         r"a$",
+        r"\p{Latin}+|\p{Arabic}+",
     ],
 )
 def test_patterns_mean_what_they_do_in_re2(pattern):
     assert_agrees(node_model("RegexFullMatch", {"x": TEXTS}, pattern=pattern), "ref", {"x": TEXTS})
 
 
-@pytest.mark.parametrize(("pattern", "message"), [("(a", "malformed"), (r"\p{Klingon}", "general categories")])
+@pytest.mark.parametrize(("pattern", "message"), [("(a", "malformed"), (r"\p{Klingon}", "malformed.*Klingon")])
 def test_bad_patterns(pattern, message):
     with pytest.raises(fusile.FusileError, match=message):
         fusile.parse_onnx(node_model("RegexFullMatch", {"x": TEXTS}, pattern=pattern))
+
+
+def test_a_program_keeps_the_patterns_of_python():
+    program = fusile.Program.from_text("main(x: str[n]):\n    return full_match(x, pattern='(?=\\\\d).+')")
+    assert program.evaluate({"x": words("1a", "a1", "١٢")})[0].tolist() == [True, False, True]
+
+
+@pytest.mark.parametrize(
+    "cutting",
+    [
+        {"tokenexp": "[a-zA-Z0-9_]+", "mincharnum": 2},
+        {"tokenexp": "a|ab|(b)c+|é*", "mincharnum": 3},
+        {"tokenexp": "."},
+        {"separators": [""]},
+        {"separators": [" ", "(,|,a)", r"\."]},
+        {"separators": [r"\s+"], "mincharnum": 3},
+    ],
+)
+@pytest.mark.parametrize("mark", [0, 1])
+def test_tokenizer(target, cutting, mark):
+    x = words(["abcc, ab.c ééé", "a\nb"], ["", " x,a,,yz abab "])
+    attributes = {"mark": mark, "pad_value": "#", "mincharnum": 1, **cutting}
+    model = node_model("Tokenizer", {"x": x}, domain="com.microsoft", **attributes)
+    assert_agrees(model, target, {"x": x}, {"x": x[1:, :1].copy()})
 
 
 def test_text_becomes_numbers(target):

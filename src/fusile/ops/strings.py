@@ -1,16 +1,16 @@
 """Operators on tensors of strings."""
 
-import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import repeat
 from typing import Any
 
 import numpy as np
 
 from fusile.errors import FusileError
 from fusile.ir.dims import Dim
-from fusile.ir.dtypes import BOOL, FLOAT32, INT64, STRING, Array, is_integer
+from fusile.ir.dtypes import FLOAT32, INT64, STRING, Array, is_integer
 from fusile.ir.guards import Guard
 from fusile.ir.lazy import cached_property
 from fusile.ir.op import Op
@@ -19,10 +19,16 @@ from fusile.ir.shape import Shape, TupleShape, broadcast_dims, broadcast_guards
 _CASES: dict[str, Callable[[str], str]] = {"lower": str.lower, "upper": str.upper}
 
 
-def _check_strings(*inputs: Shape) -> None:
+def check_strings(*inputs: Shape) -> None:
     for shape in inputs:
         if type(shape) is not Shape or shape.dtype != STRING:
             raise FusileError(f"it takes strings, not {shape}")
+
+
+def padded_rows(rows: list[list[str]], padding: str, dims: tuple[int, ...]) -> Array:
+    """A tensor with one of `rows` along its last axis for each index of `dims`."""
+    most = max(map(len, rows), default=0)
+    return np.array([row + [padding] * (most - len(row)) for row in rows], STRING).reshape(*dims, most)
 
 
 def _each(function: Callable[..., Any], *inputs: Array) -> Any:
@@ -31,7 +37,7 @@ def _each(function: Callable[..., Any], *inputs: Array) -> Any:
 
 class JoinStrings(Op, name="join_strings"):
     def infer(self, a: Shape, b: Shape) -> Shape:
-        _check_strings(a, b)
+        check_strings(a, b)
         return Shape(STRING, broadcast_dims(a.dims, b.dims))
 
     def requires(self, a: Shape, b: Shape) -> Iterator[Guard]:
@@ -46,7 +52,7 @@ class ChangeCase(Op, name="change_case"):
     case: str  # "lower" or "upper"
 
     def infer(self, x: Shape) -> Shape:
-        _check_strings(x)
+        check_strings(x)
         if self.case not in _CASES:
             raise FusileError(f"the case is one of {list(_CASES)}, not {self.case!r}")
         return x.as_standard()
@@ -64,7 +70,7 @@ class DropWords(Op, name="drop_words"):
     kept: Dim
 
     def infer(self, x: Shape) -> Shape:
-        _check_strings(x)
+        check_strings(x)
         return Shape(STRING, [self.kept])
 
     def evaluate(self, x: Array) -> Array:
@@ -86,16 +92,13 @@ class SplitStrings(Op, name="split_strings"):
     splits: int = -1  # by default, as many as there are
 
     def infer(self, x: Shape) -> Shape:
-        _check_strings(x)
+        check_strings(x)
         return TupleShape(Shape(STRING, [*x.dims, self.most]), Shape(INT64, x.dims))
 
     def evaluate(self, x: Array) -> tuple[Array, Array]:
         texts = x.flat if self.delimiter else (text.strip() for text in x.flat)
         pieces = [text.split(self.delimiter or None, self.splits) for text in texts]
-        counts = np.array(list(map(len, pieces)), INT64)
-        most = int(counts.max(initial=0))
-        padded = np.array([row + [""] * (most - len(row)) for row in pieces], STRING)
-        return padded.reshape(*x.shape, most), counts.reshape(x.shape)
+        return padded_rows(pieces, "", x.shape), np.array(list(map(len, pieces)), INT64).reshape(x.shape)
 
     @property
     def binds(self) -> tuple[Dim, ...]:
@@ -103,19 +106,21 @@ class SplitStrings(Op, name="split_strings"):
 
 
 @dataclass(frozen=True)
-class FullMatch(Op, name="full_match"):
-    pattern: str  # in Python's syntax
+class FindStrings(Op, name="find_strings"):
+    """Each string's first place among `words`, or else their number."""
+
+    words: tuple[str, ...]
 
     def infer(self, x: Shape) -> Shape:
-        _check_strings(x)
-        try:
-            re.compile(self.pattern)
-        except re.error as error:
-            raise FusileError(f"its pattern is malformed: {error.msg}") from None
-        return Shape(BOOL, x.dims)
+        check_strings(x)
+        return Shape(INT64, x.dims)
 
-    def evaluate(self, x: Array) -> Any:
-        return _each(lambda text: bool(re.fullmatch(self.pattern, text)), x)
+    @cached_property
+    def _places(self) -> dict[str, int]:
+        return {word: place for place, word in reversed(list(enumerate(self.words)))}
+
+    def evaluate(self, x: Array) -> Array:
+        return np.fromiter(map(self._places.get, x.flat, repeat(len(self.words))), INT64).reshape(x.shape)
 
 
 @dataclass(frozen=True)

@@ -7,12 +7,11 @@ import numpy as np
 
 from fusile.builder.value import Value, apply, constant
 from fusile.errors import FusileError
-from fusile.frontends.onnx.re2 import python_pattern
 from fusile.frontends.onnx.registry import Ints, imports
 from fusile.frontends.onnx.site import Site
 from fusile.ir.dtypes import FLOAT32, STRING
 from fusile.ir.guards import Guard
-from fusile.ops import strings
+from fusile.ops import patterns, strings
 
 
 @imports("StringConcat")
@@ -48,7 +47,25 @@ def string_split(site: Site, x: Value, *, delimiter: str = "", maxsplit: int = -
 
 @imports("RegexFullMatch")
 def regex_full_match(x: Value, *, pattern: str = "") -> Value:
-    return apply(strings.FullMatch(python_pattern(pattern)), x)
+    return apply(patterns.FullMatch(pattern, in_re2=True), x)
+
+
+@imports("Tokenizer", domain="com.microsoft")
+def tokenizer(
+    site: Site,
+    x: Value,
+    *,
+    mark: int,
+    mincharnum: int,
+    pad_value: str,
+    separators: Sequence[str] = (),
+    tokenexp: str = "",
+) -> Value:
+    if not separators and not tokenexp:
+        raise FusileError("it needs separators or a tokenexp")
+    by_character = not any(separators) if separators else tokenexp == "."
+    token = "(?s)." if by_character else "" if separators else tokenexp
+    return apply(patterns.Tokenize(site.fresh_size(), tuple(separators), token, mincharnum, bool(mark), pad_value), x)
 
 
 @imports("TfIdfVectorizer")
