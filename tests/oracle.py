@@ -41,20 +41,25 @@ def run_onnxruntime(model, feeds):
     return onnxruntime.InferenceSession(model.SerializeToString(), options).run(None, feeds)
 
 
-def assert_same(actual, expected, tolerance=1e-5):
-    """Equal in type and shape. Floats may differ by `tolerance`, relative to the largest finite one."""
+def assert_same(actual, expected, tolerance=1e-5, floor=None):
+    """Equal in type and shape. Each float may differ by `tolerance` times its own size plus `floor`.
+
+    The floor allows for terms that cancel. Unless it is given, it is the median size, and never more than 1.
+    """
     if isinstance(expected, list):
         assert len(actual) == len(expected)
         for pair in zip(actual, expected, strict=True):
-            assert_same(*pair, tolerance)
+            assert_same(*pair, tolerance, floor)
         return
     assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
     if "float" not in expected.dtype.name:
         np.testing.assert_array_equal(actual, expected)
         return
     actual, expected = actual.astype(np.float64), expected.astype(np.float64)
-    scale = np.abs(expected[np.isfinite(expected)]).max(initial=1e-30)
-    np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance * scale)
+    if floor is None:
+        sizes = np.abs(expected[np.isfinite(expected) & (expected != 0)])
+        floor = min(np.median(sizes), 1) if sizes.size else 0
+    np.testing.assert_allclose(actual, expected, rtol=tolerance, atol=tolerance * floor)
 
 
 def assert_agrees(model, target, *calls, tolerance=1e-5):

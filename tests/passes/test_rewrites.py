@@ -3,9 +3,9 @@
 import pytest
 
 from fusile import passes
-from fusile.passes import affine_rules, algebra_rules, view_rules
 from fusile.passes.forget_buffers import forget_buffers
 from fusile.passes.fuse.choose_layouts import produce_transposed, slide_over_channels_last
+from fusile.passes.simplify import affine_rules, algebra_rules, view_rules
 from fusile.targets.cpu.passes.pack_weights import pack_weights, widen_sums
 from tests.oracle import assert_same
 from tests.programs import WIDTHS, assert_leaves_alone, assert_rewrites, names, program, random_feeds

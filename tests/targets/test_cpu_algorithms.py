@@ -30,12 +30,13 @@ def test_winograd(size, channels, filters, pads, compiled, monkeypatch, rng):
     main.add_instruction(
         fusile.make_op("add"), main.add_instruction(fusile.make_op("convolution", pads=pads), x, weights), skip
     )
-    check(compiled, source.to_text(), 5, n=[1, 3], h=AWKWARD[:9], w=AWKWARD[:11])
+    floor = size * (9 * channels) ** 0.5  # a sum's size, which the transforms of a larger tile magnify more
+    check(compiled, source.to_text(), 5, floor, n=[1, 3], h=AWKWARD[:9], w=AWKWARD[:11])
     feeds = random_feeds(source, h=5, w=9)
     expected = source.evaluate(feeds)
     fusile.passes.run_passes(main, cpu.Target(Options()).passes())
     assert "winograd_convolution" in str(source)
-    assert_same(source.evaluate(feeds), expected)
+    assert_same(source.evaluate(feeds), expected, floor=floor)
 
 
 @pytest.mark.parametrize("columns", [16, 250, 400, 1000])  # from one panel in a task to six

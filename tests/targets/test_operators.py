@@ -1,6 +1,7 @@
 """The operator suite: every compiled target, at every vector width, against `ref`."""
 
 import dataclasses
+import json
 
 import numpy as np
 import pytest
@@ -18,7 +19,7 @@ FLOATS = ("f16", "bf16", "f32", "f64")
 TOLERANCES = {"float16": 2e-3, "bfloat16": 2e-2, "float32": 1e-5}
 
 
-def check(compiled, text, calls=8, **fixed):
+def check(compiled, text, calls=8, floor=None, **fixed):
     """Each symbol that is not `fixed` takes awkward sizes, all through one compile."""
     source, rng = program(text), np.random.default_rng(0)
     engine, symbols = compiled(source), sorted(symbol.name for symbol in source.main.symbols)
@@ -26,7 +27,7 @@ def check(compiled, text, calls=8, **fixed):
         sizes = {name: int(rng.choice(fixed.get(name, AWKWARD))) for name in symbols}
         feeds = random_feeds(source, call, **sizes)
         for actual, expected in zip(engine.run(feeds), source.evaluate(feeds), strict=True):
-            assert_same(actual, expected, TOLERANCES.get(expected.dtype.name, 1e-12))
+            assert_same(actual, expected, TOLERANCES.get(expected.dtype.name, 1e-12), floor)
     assert (engine.host_steps, engine.variants) == ([], 1)
 
 
@@ -142,7 +143,7 @@ def test_matrix_products(compiled, name):
 
 
 def test_products_of_several_blocks(compiled):
-    check(compiled, PRODUCTS["plain"], 4, m=[145, 301], k=[385, 1031], n=[129, 263])
+    check(compiled, PRODUCTS["plain"], 4, floor=1031**0.5, m=[145, 301], k=[385, 1031], n=[129, 263])
 
 
 @pytest.mark.parametrize("stored", ["float32", "float16", "bfloat16"])
@@ -182,7 +183,8 @@ WINDOWS = {
 def test_convolutions(compiled, name):
     x, weights, attributes = WINDOWS[name]
     text = f"main(x: f32{x}, weights: f32{weights}):\n return relu(convolution(x, weights, {attributes}))"
-    check(compiled, text, 5, n=[1, 2], h=AWKWARD[:9], w=AWKWARD[:11])
+    terms = np.prod(json.loads(weights)[1:])
+    check(compiled, text, 5, floor=terms**0.5, n=[1, 2], h=AWKWARD[:9], w=AWKWARD[:11])
 
 
 @pytest.mark.parametrize(("kind", "dtype"), [("max", "f32"), ("sum", "f32"), ("max", "i8"), ("max", "f16")])

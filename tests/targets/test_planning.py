@@ -57,12 +57,12 @@ def test_tuning_times_each_product_once_and_remembers(monkeypatch, tmp_path):
         "g (float[n, 24, 9, 9] x) => (float[] y) { c = Conv(x, w)\n y = MatMul(c, c) }", weights=weights
     )
     feeds = {"x": np.random.default_rng(0).standard_normal((2, 24, 9, 9), np.float32)}
-    timed, measure = [], Tuner._time
+    timed, measure, terms = [], Tuner._time, 7 * 24 * 3 * 3  # seven products of two sums
     monkeypatch.setattr(Tuner, "_time", lambda *arguments: timed.append(measure(*arguments)) or timed[-1])
     for damaged in (False, False, True):
         for note in tmp_path.glob("tuning/*") if damaged else ():
             note.write_text("nonsense")
-        assert_same(fusile.compile(model, tune=True).run(feeds), run_onnxruntime(model, feeds))
+        assert_same(fusile.compile(model, tune=True).run(feeds), run_onnxruntime(model, feeds), floor=terms)
         assert len(timed) == (4 if damaged else 2) and min(map(len, timed)) > 2
 
 

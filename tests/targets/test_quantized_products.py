@@ -59,14 +59,14 @@ def kernels(program):
     return [([x.op.name for x in op.body] if isinstance(op, Fused) else [op.name], at) for op, at in ops]
 
 
-def check(model, folded, *calls, isa=None, tolerance=0):
+def check(model, folded, *calls, isa=None, tolerance=0, floor=None):
     engine, oracle = compile_for(model, isa), fusile.compile(model, "ref")
     for feeds in calls:
-        assert_same(engine.run(feeds), oracle.run(feeds), tolerance)
+        assert_same(engine.run(feeds), oracle.run(feeds), tolerance, floor)
     assert engine.host_steps == []
     program = lowered(model, isa)
     assert folded in {name for names, _ in kernels(program) for name in names}
-    assert_same(program.evaluate(calls[0]), oracle.run(calls[0]), tolerance)
+    assert_same(program.evaluate(calls[0]), oracle.run(calls[0]), tolerance, floor)
 
 
 @pytest.mark.parametrize("machine", MACHINES)
@@ -279,6 +279,7 @@ def test_weights_stay_narrow(seed):
         *calls,
         isa=list(MACHINES.values())[(seed + seed // 5 + 2) % 5],
         tolerance=1e-5,
+        floor=float(ml_dtypes.iinfo(dtype).max),  # a single term's size
     )
     [product] = [at for names, at in kernels(lowered(model)) if "packed_dequantizing_matmul" in names]
     per_byte = 2 if seed % 4 >= 2 and depth % 8 == group % 8 == 0 else 1
