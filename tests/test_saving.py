@@ -20,7 +20,8 @@ from fusile.storage import archive, saved
 from fusile.storage.archive import Writer
 from fusile.targets import cpu
 from fusile.targets.cpu.codegen.isa import host_isa
-from fusile.tools.feeds import save_outputs
+from fusile.ir.inputs import TensorInfo
+from fusile.tools import result_files
 from tests.networks import NETWORKS
 from tests.oracle import assert_same, parse_model
 from tests.programs import program
@@ -210,14 +211,14 @@ def test_a_small_engine_holds_no_file_and_a_large_one_only_while_it_lives(path, 
 
 WRITERS = {
     "engine": lambda path: fusile.compile(ADD, "ref").save(path),
-    "outputs": lambda path: save_outputs(path, [("x", BROADCAST["x"])]),
+    "outputs": lambda path: result_files.Writer(str(path), 1).write([], [(TensorInfo("x", None), BROADCAST["x"])]),
 }
 
 
 @pytest.mark.parametrize("writer", WRITERS)
 @pytest.mark.parametrize("mode", [0o600, 0o664, 0o755])
-def test_saving_over_a_file_keeps_its_mode(writer, mode, path):
-    path.write_bytes(b"old")
+def test_saving_over_a_file_keeps_its_mode(writer, mode, tmp_path):
+    (path := tmp_path / "file").write_bytes(b"old")
     path.chmod(mode)
     WRITERS[writer](path)
     assert stat.S_IMODE(path.stat().st_mode) == mode and path.read_bytes() != b"old"
@@ -225,7 +226,8 @@ def test_saving_over_a_file_keeps_its_mode(writer, mode, path):
 
 @pytest.mark.parametrize("writer", WRITERS)
 @pytest.mark.parametrize("dangling", [False, True])
-def test_saving_follows_a_symbolic_link(writer, dangling, path):
+def test_saving_follows_a_symbolic_link(writer, dangling, tmp_path):
+    path = tmp_path / "link"
     (real := path.parent / "versions" / "first").parent.mkdir()
     path.symlink_to("versions/first")
     if not dangling:
