@@ -16,6 +16,10 @@ class FusileError(RuntimeError):
         super().__init__(printable(message))
 
 
+class NotAModel(FusileError):
+    """A file that is damaged, or of another kind than ONNX."""
+
+
 class MissingCompanion(FusileError):
     """A model's external data is not beside it. Whoever downloaded the model can fetch that too."""
 

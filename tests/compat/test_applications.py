@@ -13,7 +13,7 @@ from tests.oracle import assert_same, parse_model
 
 SWITCH = "import fusile.compat; fusile.compat.replace_onnxruntime()"
 # Any use of the real one would have loaded this module too.
-NEVER_LOADED = "import sys; assert 'onnxruntime.capi._pybind_state' not in sys.modules"
+NEVER_LOADED = "import sys; assert 'onnxruntime.capi.onnxruntime_inference_collection' not in sys.modules"
 
 
 def run(*lines):
@@ -107,3 +107,32 @@ def test_every_way_to_import_it_finds_the_replacement():
 def test_replacing_too_late_warns():
     done = run("import onnxruntime", SWITCH, "import onnxruntime; print(onnxruntime.__name__)")
     assert "imported already" in done.stderr and done.stdout == "fusile.compat.onnxruntime\n"
+
+
+def test_onnxruntimes_own_quantizers_remain(tmp_path, rng):
+    weights = {"w": rng.standard_normal((32, 8), "float32")}
+    onnx.save(
+        parse_model("g (float[n, 32] x) => (float[n, 8] y) { y = MatMul(x, w) }", weights=weights), tmp_path / "m"
+    )
+    ours, theirs = on_both(f"""
+import json, os, numpy, onnxruntime
+from onnxruntime import quantization
+os.chdir({str(tmp_path)!r})
+feed = {{"x": numpy.linspace(-1, 1, 64, dtype="float32").reshape(2, 32)}}
+class Samples(quantization.CalibrationDataReader):
+    left = [feed]
+    def get_next(self): return self.left.pop() if self.left else None
+quantization.quantize_static("m", "q.onnx", Samples())
+print(json.dumps(onnxruntime.InferenceSession("q.onnx").run(None, feed)[0].tolist()))""")
+    assert_same(np.float32(ours), np.float32(theirs))
+
+
+def test_a_program_and_the_processes_that_it_spawns_are_switched_without_an_edit(tmp_path):
+    (script := tmp_path / "program.py").write_text("""
+import subprocess, sys, onnxruntime
+print(onnxruntime.__name__, sys.argv[1:], flush=True)
+subprocess.run([sys.executable, "-c", "from onnxruntime import InferenceSession as S; print(S.__module__)"])
+sys.exit(3)""")
+    done = subprocess.run([sys.executable, "-m", "fusile.compat", script, "-h"], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (3, "")
+    assert done.stdout == "fusile.compat.onnxruntime ['-h']\nfusile.compat.onnxruntime._session\n"

@@ -16,6 +16,14 @@ Streams = dict[tuple[str, float], "np.random.Generator"]
 STREAMS: ContextVar[Streams] = ContextVar("streams")
 """The seeded generators of the running engine. They outlive its variants, and no other engine draws from them."""
 
+_unseeded: "np.random.Generator | None" = None
+
+
+def seed_process(seed: int) -> None:
+    """Makes the operators that have no seed of their own draw from one sequence, which begins anew now."""
+    global _unseeded
+    _unseeded = np.random.default_rng(seed % 2**64)
+
 
 @dataclass(frozen=True)
 class Random(Op):
@@ -33,7 +41,7 @@ class Random(Op):
 
     def generator(self) -> "np.random.Generator":
         if self.seed is None:
-            return np.random.default_rng()
+            return _unseeded or np.random.default_rng()
         streams, key = STREAMS.get({}), (self.stream, self.seed)
         return streams.get(key) or streams.setdefault(key, np.random.default_rng(np.float64(self.seed).view(np.uint64)))
 

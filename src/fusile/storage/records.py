@@ -30,7 +30,7 @@ from fusile.storage.archive import Archive, Writer
 
 # A kind's parts are these fields, which are also the arguments of its class.
 _STRUCTURES: dict[type, tuple[str, Sequence[str]]] = {
-    Model: ("model", ["graph", "opsets", "functions", "metadata"]),
+    Model: ("model", ["graph", "opsets", "functions", "metadata", "header", "overridable"]),
     Function: ("function", ["body", "opsets", "defaults"]),
     Graph: ("graph", ["inputs", "outputs", "nodes", "weights"]),
     Node: ("node", ["domain", "kind", "name", "inputs", "outputs", "attributes", "overload"]),

@@ -64,6 +64,8 @@ def run_onnxruntime(path: Path, feeds: Mapping[str, Any], outputs: Sequence[str]
         import onnxruntime
     except ImportError:
         raise FusileError("Comparing with ONNX Runtime needs `pip install onnxruntime`.") from None
+    if onnxruntime.__name__ != "onnxruntime":
+        raise FusileError("Fusile stands in for ONNX Runtime in this process, so it would be compared with itself.")
 
     model = load_whole_model(path)
     declared = {output.name for output in model.graph.output}

@@ -1,33 +1,47 @@
-"""A session is an engine, with the model's signature spelled as ONNX Runtime spells it."""
+"""A session is an engine behind ONNX Runtime's ways to call one."""
 
 import os
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import nullcontext
+from functools import cache, partial
+from pathlib import Path
 from typing import Any
 
 from fusile import api
+from fusile.compat.onnxruntime._binding import IOBinding
+from fusile.compat.onnxruntime._description import ModelMetadata, NodeArg, node_arg
 from fusile.compat.onnxruntime._options import RunOptions, SessionOptions
-from fusile.compat.onnxruntime._providers import CPU, TARGET_OF, Provider, first_usable
-from fusile.compat.onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
-from fusile.errors import FusileError
+from fusile.compat.onnxruntime._profiling import Profile
+from fusile.compat.onnxruntime._providers import CPU, Provider, first_usable
+from fusile.compat.onnxruntime._values import OrtValue
+from fusile.compat.onnxruntime.capi.onnxruntime_pybind11_state import (
+    Fail,
+    InvalidArgument,
+    InvalidGraph,
+    InvalidProtobuf,
+    NoSuchFile,
+    RuntimeException,
+)
+from fusile.errors import FusileError, NotAModel
 from fusile.frontends.onnx.graph import Model
-from fusile.ir.dims import Dim, Size
-from fusile.ir.inputs import UnrankedShape
-from fusile.ir.shape import OptionalShape, SequenceShape, Shape
+from fusile.ir.inputs import UnrankedShape, checked_inputs
+from fusile.ir.shape import OptionalShape
+from fusile.runtime.engine import Engine
+from fusile.runtime.sources import Source
+from fusile.storage.hub import is_remote
+from fusile.targets import Options, find_target
 
-_ELEMENT_NAMES = {"float32": "float", "float64": "double", "object": "string"}
-
-
-@dataclass(frozen=True)
-class NodeArg:
-    name: str
-    type: str
-    shape: list[int | str | None]
+Names = Sequence[str] | None  # None or empty stands for all
 
 
-@dataclass(frozen=True)
-class ModelMetadata:
-    custom_metadata_map: dict[str, str]
+class MissingInput(InvalidArgument, ValueError):
+    pass
+
+
+class NodeFailure(InvalidArgument, Fail, RuntimeException):
+    """Which of these ONNX Runtime raises depends on the operator."""
 
 
 class InferenceSession:
@@ -39,47 +53,142 @@ class InferenceSession:
         provider_options: Sequence[Mapping[str, Any]] | None = None,
         **_: Any,
     ) -> None:
-        self._options = sess_options or SessionOptions()
-        self._provider = first_usable(providers or ())
-        threads = max(self._options.intra_op_num_threads, 0) or None
-        self._engine = api.compile(path_or_bytes, TARGET_OF[self._provider], threads=threads)
+        self._options = options = sess_options or SessionOptions()
+        options._check()
+        self._given = path_or_bytes
+        self._model_path = None if isinstance(path_or_bytes, bytes) else os.fspath(path_or_bytes)  # optimum reads it
+        self._provider = first_usable(providers or (), provider_options or ())
+        self._sizes = dict(options._sizes)
+        self._profile = Profile(options.profile_file_prefix, self._provider.name) if options.enable_profiling else None
+        with self._profile.span("session_initialization") if self._profile else nullcontext():
+            self._engine = self._compile()
         self._output_places = {name: place for place, (name, _) in enumerate(self._engine.outputs)}
-        self._model_path = None if isinstance(path_or_bytes, bytes) else os.fspath(path_or_bytes)  # kokoro reads it
+        self._write_profile = self._profile and weakref.finalize(self, self._profile.write)
+        if options.optimized_model_filepath:
+            from fusile.compat.onnxruntime._copying import copy_model
+
+            copy_model(path_or_bytes, Path(options.optimized_model_filepath))
+
+    def _compile(self) -> Engine:
+        source = self._open()
+        dimensions = {symbol.name for _, shape in source.inputs for symbol in shape.symbols}
+        threads = min(max(self._options.intra_op_num_threads, 0), api.MAX_THREADS) or None
+        target = find_target(self._provider.target, Options(threads, precision=self._provider.precision))
+        try:
+            return api.build_engine(source, target, {key: n for key, n in self._sizes.items() if key in dimensions})
+        except FusileError as error:
+            raise Fail(str(error)) from error
+
+    def _open(self) -> Source:
+        try:
+            return api.open_cached(self._given)
+        except FusileError as error:
+            path = self._model_path
+            absent = path is not None and not is_remote(path) and not Path(path).exists()
+            kind = NoSuchFile if absent else InvalidProtobuf if isinstance(error, NotAModel) else InvalidGraph
+            raise kind(str(error)) from error
 
     def run(
-        self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: RunOptions | None = None
+        self, output_names: Names, input_feed: Mapping[str, Any], run_options: RunOptions | None = None
     ) -> list[Any]:
-        """The named outputs, or all if none is named."""
         if unknown := [name for name in output_names or () if name not in self._output_places]:
             raise InvalidArgument(f"The model has no output {unknown[0]!r}; it gives {list(self._output_places)}.")
+        if not isinstance(input_feed, Mapping):
+            raise InvalidArgument(f"The feed is a dict from names to arrays, not a {type(input_feed).__name__}.")
+        feeds = {name: value._value if type(value) is OrtValue else value for name, value in input_feed.items()}
+        engine = self._engine
         try:
-            results = self._engine.run(input_feed)
+            results = self._call(engine, feeds, run_options)
         except FusileError as error:
-            raise InvalidArgument(str(error)) from error
+            raise _kind_of_failure(engine, feeds)(str(error)) from error
         return [results[self._output_places[name]] for name in output_names] if output_names else results
 
+    def _call(self, engine: Engine, feeds: Mapping[str, Any], options: RunOptions | None) -> list[Any]:
+        if options and options.terminate:
+            raise FusileError("The call was stopped, because its `terminate` flag is set.")
+        if not (profile := self._profile):
+            return engine.run(feeds)
+        with profile.span("model_run"):
+            engine._trace(feeds, profile.add_kernel)
+            return engine.run(feeds)
+
+    def run_with_ort_values(
+        self, output_names: Names, input_dict_ort_values: Mapping[str, OrtValue], run_options: RunOptions | None = None
+    ) -> list[OrtValue]:
+        return list(map(OrtValue, self.run(output_names, input_dict_ort_values, run_options)))
+
+    def run_async(
+        self,
+        output_names: Names,
+        input_feed: Mapping[str, Any],
+        callback: Callable[[list[Any], Any, str], object],
+        user_data: Any,
+        run_options: RunOptions | None = None,
+    ) -> None:
+        """Another thread calls `callback` with the results, `user_data`, and a message that is empty on success."""
+        if missing := _missing_inputs(self._engine, input_feed):
+            raise MissingInput(f"The feed lacks the inputs {missing}.")
+
+        def report(done: Future[list[Any]]) -> None:
+            error = done.exception()
+            callback([] if error else done.result(), user_data, str(error) if error else "")
+
+        _workers(os.getpid()).submit(self.run, output_names, dict(input_feed), run_options).add_done_callback(report)
+
+    def io_binding(self) -> IOBinding:
+        return IOBinding(self)
+
+    def run_with_iobinding(self, iobinding: IOBinding, run_options: RunOptions | None = None) -> None:
+        if iobinding._session is not self:
+            raise ValueError("This IOBinding belongs to another session.")
+        iobinding._fill(partial(self.run, run_options=run_options))
+
+    def end_profiling(self) -> str:
+        """The file that it wrote, or "" if there was no profile to end."""
+        self._profile = None
+        return (self._write_profile and self._write_profile()) or ""
+
+    def get_profiling_start_time_ns(self) -> int:
+        return self._profile.start_ns if self._profile else 0
+
     def get_inputs(self) -> list[NodeArg]:
-        return [_node_arg(name, shape) for name, shape in self._model.graph.inputs]
+        return [node_arg(name, shape.substituted(self._sizes)) for name, shape in self._model.graph.inputs]
 
     def get_outputs(self) -> list[NodeArg]:
         """As the file declares them, or as inferred where it does not."""
         pairs = zip(self._model.graph.outputs, self._engine.outputs, strict=True)
         return [
-            _node_arg(name, inferred if isinstance(declared, UnrankedShape) else declared)
+            node_arg(name, inferred if isinstance(declared, UnrankedShape) else declared.substituted(self._sizes))
             for (name, declared), (_, inferred) in pairs
         ]
 
+    def get_overridable_initializers(self) -> list[NodeArg]:
+        return [node_arg(name, shape) for name, shape in self._model.overridable]
+
     def get_modelmeta(self) -> ModelMetadata:
-        return ModelMetadata(dict(self._model.metadata))
+        return ModelMetadata(dict(self._model.metadata), **self._model.header)
 
     def get_session_options(self) -> SessionOptions:
         return self._options
 
     def get_providers(self) -> list[str]:
-        return list(dict.fromkeys([self._provider, CPU]))
+        return list(dict.fromkeys([self._provider.name, CPU]))
 
     def get_provider_options(self) -> dict[str, dict[str, str]]:
         return {name: {} if name == CPU else {"device_id": "0"} for name in self.get_providers()}
+
+    def set_providers(
+        self, providers: Sequence[Provider] | None = None, provider_options: Sequence[Mapping[str, Any]] | None = None
+    ) -> None:
+        if (chosen := first_usable(providers or (), provider_options or ())) != self._provider:
+            self._provider = chosen
+            self._engine = self._compile()
+
+    def disable_fallback(self) -> None:
+        """A session never changes its provider by itself."""
+
+    def enable_fallback(self) -> None:
+        """A session never changes its provider by itself."""
 
     @property
     def _model(self) -> Model:
@@ -88,18 +197,19 @@ class InferenceSession:
         return outline
 
 
-def _node_arg(name: str, shape: Shape) -> NodeArg:
-    tensor = shape.parts[0] if isinstance(shape, OptionalShape) else shape
-    return NodeArg(name, _type_name(shape), [_size_name(size) for size in tensor.dims])
+def _missing_inputs(engine: Engine, feeds: Mapping[str, Any]) -> list[str]:
+    return [name for name, shape in engine.inputs if name not in feeds and not isinstance(shape, OptionalShape)]
 
 
-def _type_name(shape: Shape) -> str:
-    if isinstance(shape, SequenceShape | OptionalShape):
-        return f"{'seq' if isinstance(shape, SequenceShape) else 'optional'}({_type_name(shape.parts[0])})"
-    return f"tensor({_ELEMENT_NAMES.get(shape.dtype.name, shape.dtype.name.replace('_', ''))})"
+def _kind_of_failure(engine: Engine, feeds: Mapping[str, Any]) -> type[FusileError]:
+    try:
+        checked_inputs(engine.inputs, feeds)
+    except FusileError:
+        return MissingInput if _missing_inputs(engine, feeds) else InvalidArgument
+    return NodeFailure
 
 
-def _size_name(size: Size) -> int | str | None:
-    if isinstance(size, Dim):
-        return size.name or None
-    return size if isinstance(size, int) else None
+@cache
+def _workers(process: int) -> ThreadPoolExecutor:
+    """By process, since a fork leaves the threads behind."""
+    return ThreadPoolExecutor(os.cpu_count(), "run_async")

@@ -11,7 +11,7 @@ import onnx
 from google.protobuf import json_format, text_format
 from google.protobuf.message import DecodeError
 
-from fusile.errors import FusileError
+from fusile.errors import FusileError, NotAModel
 from fusile.frontends.onnx.wire import LFS_POINTER, parse_model
 from fusile.ir.dtypes import Array
 
@@ -67,15 +67,15 @@ def _load(file: BinaryIO, subject: str, suffix: str) -> Loaded:
     head = file.read(_HEAD_BYTES)
     for pattern, kind in _OTHER_KINDS.items():
         if re.match(pattern, head, re.DOTALL):
-            raise FusileError(f"{subject} is {kind}.")
+            raise NotAModel(f"{subject} is {kind}.")
     encoding = onnx.serialization.registry.get_format_from_file_extension(suffix.lower())
     if encoding in (None, "protobuf"):
-        raise FusileError(f"{subject} is truncated, damaged, empty or not an ONNX file.")
+        raise NotAModel(f"{subject} is truncated, damaged, empty or not an ONNX file.")
     try:
         return _parse_text((head + file.read()).decode("utf-8-sig"), encoding), {}
     except (ValueError, RuntimeError, onnx.parser.ParseError, text_format.Error, json_format.Error) as error:
         cause = " ".join(os.fsdecode(error.args[0] if isinstance(error.args[0], bytes) else str(error)).split())
-        raise FusileError(f"{subject} is not an ONNX model in the {encoding} format: {cause:.300}") from None
+        raise NotAModel(f"{subject} is not an ONNX model in the {encoding} format: {cause:.300}") from None
 
 
 def _parse_text(text: str, encoding: str) -> onnx.ModelProto:

@@ -119,6 +119,8 @@ class Model:
     opsets: Mapping[str, int]
     functions: Mapping[tuple[str, str, str], Function]  # by domain, name and overload
     metadata: Mapping[str, str]
+    header: Mapping[str, Any] = field(default_factory=dict)  # who made it, and what it says of itself
+    overridable: tuple[TensorInfo, ...] = ()  # the weights that it lists as inputs too
 
     def function_for(self, node: Node) -> Function | None:
         return self.functions.get((node.domain, node.kind, node.overload))

@@ -24,6 +24,7 @@ from fusile.ir.inputs import TensorInfo, UnrankedShape
 from fusile.ir.shape import OptionalShape, SequenceShape, Shape
 
 _UNKNOWN_SIZES = ("", "?", "-1", "None")
+_OVERRIDABLE_SINCE = 4  # before this IR version, every weight had to be listed as an input
 
 
 def read_model(
@@ -89,6 +90,18 @@ def _opsets(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
     return {_domain(entry.domain): entry.version for entry in sorted(imports, key=lambda entry: entry.version)}
 
 
+def _header(proto: onnx.ModelProto) -> dict[str, Any]:
+    texts = {
+        "producer_name": proto.producer_name,
+        "domain": proto.domain,
+        "description": proto.doc_string,
+        "graph_name": proto.graph.name,
+        "graph_description": proto.graph.doc_string,
+    }
+    version = {"version": proto.model_version} if proto.HasField("model_version") else {}
+    return {key: text for key, text in texts.items() if isinstance(text, str)} | version
+
+
 def _size(dim: onnx.TensorShapeProto.Dimension) -> Size:
     if dim.HasField("dim_value") and dim.dim_value >= 0:
         return dim.dim_value
@@ -123,7 +136,10 @@ class _Reader:
         functions = {(_domain(each.domain), each.name, each.overload): self.function(each) for each in proto.functions}
         metadata = {entry.key: entry.value for entry in proto.metadata_props}
         opsets = {"com.microsoft": 1, **_opsets(proto.opset_import)}  # ONNX Runtime's optimizer may not import it
-        return Model(self.graph(proto.graph, raw_data), opsets, functions, metadata)
+        graph = self.graph(proto.graph, raw_data)
+        listed = proto.graph.input if proto.ir_version >= _OVERRIDABLE_SINCE else ()
+        overridable = tuple(TensorInfo(each.name, _shape(each.type)) for each in listed if each.name in graph.weights)
+        return Model(graph, opsets, functions, metadata, _header(proto), overridable)
 
     def graph(self, proto: onnx.GraphProto, raw_data: Mapping[int, Array]) -> Graph:
         weights = {each.name: self.tensor(each, raw_data.get(at)) for at, each in enumerate(proto.initializer)}

@@ -1,0 +1,1 @@
+"""A folder for PYTHONPATH, from which every Python process takes Fusile's `onnxruntime` when it first imports that."""
