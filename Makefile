@@ -17,7 +17,8 @@ GPU_TESTS := $(BIN)/pytest -n $(JOBS) --suite-target gpu
 
 # Needs no GPU. A process either interprets Triton or compiles it, hence the two runs.
 test-gpu: .venv/.installed-gpu
-	TRITON_INTERPRET=1 $(GPU_TESTS) tests/gpu tests/targets/test_operators.py tests/test_custom_operators.py
+	TRITON_INTERPRET=1 $(GPU_TESTS) tests/gpu tests/targets/test_operators.py tests/test_custom_operators.py \
+		tests/passes/test_several_results.py
 	$(GPU_TESTS) tests/gpu/test_compilation.py
 
 lint: $(VENV)

@@ -18,7 +18,7 @@ from fusile.ir.dims import Size, Symbol
 from fusile.ir.dtypes import DType
 from fusile.ir.guards import Guard
 from fusile.ir.op import Op, Wrapper
-from fusile.ir.shape import Dims, Shape
+from fusile.ir.shape import Dims, Shape, TupleShape
 
 
 class Origin(NamedTuple):
@@ -69,6 +69,11 @@ class Instruction:
     @property
     def input_shapes(self) -> list[Shape]:
         return [operand.shape for operand in self.inputs]
+
+    @property
+    def result_shapes(self) -> tuple[Shape, ...]:
+        """Of each tensor that a kernel for it writes."""
+        return self.shape.parts if isinstance(self.shape, TupleShape) and self.op.result_count > 1 else (self.shape,)
 
     @property
     def dims(self) -> Dims:

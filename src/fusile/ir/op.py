@@ -85,8 +85,13 @@ class Op:
 
     @property
     def writes_into(self) -> int | None:
-        """The operand that is overwritten with the result."""
+        """The operand that is overwritten with the result, or with the last of several."""
         return None
+
+    @property
+    def result_count(self) -> int:
+        """How many tensors a kernel for it writes. If several, its shape is a tuple of theirs."""
+        return 1
 
     def overwritable(self, *inputs: Any, **_: Any) -> Iterable[int]:
         """The operands whose memory could take the result, if they have its layout."""
@@ -183,6 +188,10 @@ class Wrapper(Op):
     @property
     def binds(self) -> tuple[Dim, ...]:
         return self.op.binds
+
+    @property
+    def result_count(self) -> int:
+        return self.op.result_count
 
 
 def leaves(value: Any) -> Iterator[Any]:

@@ -37,7 +37,9 @@ def summarize_kernel(at: Instruction, sizes: Mapping[str, int]) -> KernelSummary
     op = unwrapped(at.op)
     operators = [inner.op.name for inner in op.body if _computes(inner)] if isinstance(op, Fused) else [op.name]
     return KernelSummary(
-        operators, str(at.shape.substituted(sizes).as_standard()), [origin.name for origin in at.origins]
+        operators,
+        ", ".join(str(shape.substituted(sizes).as_standard()) for shape in at.result_shapes),
+        [origin.name for origin in at.origins],
     )
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from fusile.ir.dims import product, value_of
 from fusile.ir.module import Instruction, Module
 from fusile.ops.indexing import Gather
-from fusile.ops.memory import Lowered, unwrapped
+from fusile.ops.memory import operands_of, results_of, unwrapped
 from fusile.runtime.engine import Engine
 from fusile.runtime.executable import Event
 from fusile.targets import Limits
@@ -98,7 +98,7 @@ def trace_kernels(engine: Engine, feeds: Mapping[str, Any], limits: Limits | Non
 
 def _bytes_moved(at: Instruction, sizes: Mapping[str, int]) -> int:
     """Each operand read once and the result written once. Of a table, only what is picked is read."""
-    operands = at.inputs[:-1] if isinstance(at.op, Lowered) else at.inputs
-    touched = [at, at, *operands[1:]] if isinstance(unwrapped(at.op), Gather) else [at, *operands]
+    operands = operands_of(at)
+    touched = [at, at, *operands[1:]] if isinstance(unwrapped(at.op), Gather) else [*results_of(at), *operands]
     counts = (product(dim for dim, stride in zip(x.dims, x.shape.strides, strict=True) if stride != 0) for x in touched)
     return sum(value_of(count, sizes) * x.dtype.itemsize for count, x in zip(counts, touched, strict=True))

@@ -1,13 +1,13 @@
 """Grouping instructions into kernels.
 
-A group has one result. It is an anchor with the pointwise chain that follows it, or else any mix of pointwise
-operators and reductions that share one iteration space and one set of reduced axes.
+A group is an anchor with the pointwise chain that follows it, or else any mix of pointwise operators and reductions
+that share one iteration space and one set of reduced axes. Only the latter may have several results.
 """
 
 import heapq
 from collections.abc import Callable, Sequence
 
-from fusile.ir.builtins import Literal
+from fusile.ir.builtins import Element, Literal
 from fusile.ir.module import Instruction, Module
 from fusile.ir.op import Op
 from fusile.ir.shape import Dims, Order
@@ -40,9 +40,32 @@ def fuse(module: Module, fusible: Callable[[Instruction], bool] = lambda at: at.
     for at in reversed(place):
         if at in free:
             claim(_with_producers(at, free, place))
-    for group in groups:
+    for group in _merged(groups, place):
         if len(group) > 1:
-            module.substitute(group[-1], fused(group))
+            replace_group(module, results_in(group), fused(group))
+
+
+def _merged(groups: list[list[Instruction]], place: dict[Instruction, int]) -> list[list[Instruction]]:
+    """A pointwise group joins the first to read it, if that walks the same elements. The others then read a further
+    result of that kernel. A group runs where its last member stands."""
+    groups = sorted(groups, key=lambda group: place[group[-1]])
+    group_of = {at: group for group in groups for at in group}
+    for group in groups:
+        homes = (group_of.get(reader, [reader]) for at in group for reader in at.readers)
+        first = min((home for home in homes if home is not group), key=lambda home: place[home[-1]], default=None)
+        if first and first[-1] in group_of and _may_join(group, first):
+            first[:] = sorted([*group, *first], key=place.__getitem__)
+            group_of.update(dict.fromkeys(group, first))
+            group.clear()
+    return groups
+
+
+def _may_join(group: list[Instruction], reader: list[Instruction]) -> bool:
+    if isinstance(reader[0].op, Anchor) or not all(isinstance(at.op, Pointwise) for at in group):
+        return False
+    spaces = [reader[-1].dims, *(at.inputs[0].dims for at in reader if isinstance(at.op, Reduce))]
+    alike = all(dims == group[-1].dims for dims in spaces) and group[-1].shape.lies_in(reader[-1].shape.order)
+    return alike and len(group) + len(reader) <= MAX_GROUP
 
 
 def _extent(dims: Dims) -> tuple[bool, ...]:
@@ -132,26 +155,44 @@ def _stated_order(at: Instruction) -> Order | None:
 
 
 def fused(group: Sequence[Instruction]) -> Instruction:
-    """One instruction that computes the group's last. Literals of one element move into its body."""
-    first, last = group[0], group[-1]
+    """One instruction that computes the group's results. Literals of one element move into its body."""
+    first, last, results = group[0], group[-1], results_in(group)
     anchored = isinstance(first.op, Anchor)
     outside = dict.fromkeys(operand for at in group for operand in at.inputs if operand not in group)
     scalars = [x for x in outside if isinstance(x.op, Literal) and x.op.data.size == 1]
     scalars = [x for x in scalars if not (anchored and x in first.inputs)]
     order = first.shape.order if anchored else None
-    if any(isinstance(at.op, Reduce | Layout | Contiguous) for at in group):
+    if len(results) > 1 or any(isinstance(at.op, Reduce | Layout | Contiguous) for at in group):
         order = last.shape.order
-    return enclosed([*scalars, *group], lambda body: Fused(body, order))
+    return enclosed([*scalars, *group], lambda body: Fused(body, order), results)
 
 
-def enclosed(members: Sequence[Instruction], operator: Callable[[Module], Op]) -> Instruction:
-    """An instruction of the operator whose body is `members`. What they read from outside becomes its operands."""
+def results_in(group: Sequence[Instruction]) -> list[Instruction]:
+    """The last member, and before it any other that is read from outside."""
+    return [*(at for at in group[:-1] if any(reader not in group for reader in at.readers)), group[-1]]
+
+
+def replace_group(module: Module, results: Sequence[Instruction], kernel: Instruction) -> None:
+    """The kernel takes the place of the last result. All readers of the others must run later."""
+    if len(results) == 1:
+        module.substitute(results[0], kernel)
+        return
+    module.insert(kernel, before=module.after(results[-1]))
+    for index, at in reversed(list(enumerate(results))):
+        module.substitute(at, module.insert(Element(index)(kernel), module.after(kernel), at.origins))
+
+
+def enclosed(
+    members: Sequence[Instruction], operator: Callable[[Module], Op], results: Sequence[Instruction] = ()
+) -> Instruction:
+    """An instruction of the operator whose body is `members`, and gives `results` or else the last of them. What they
+    read from outside becomes its operands."""
     operands = list(dict.fromkeys(x for at in members for x in at.inputs if x not in members))
     body = Module()
     inner = {x: body.add_parameter(f"p{index}", x.shape.as_standard()) for index, x in enumerate(operands)}
     for at in members:
         inner[at] = body.insert(at.op(*(inner[x] for x in at.inputs)))
-    body.seal()
+    body.add_return(inner[at] for at in results or members[-1:])
     result = operator(body)(*operands)
     result.origins = tuple(dict.fromkeys(origin for at in members if at.inputs for origin in at.origins))
     return result

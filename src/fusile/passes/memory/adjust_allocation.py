@@ -12,6 +12,10 @@ from fusile.passes.runner import takes_module
 def adjust_allocation(module: Module) -> None:
     """Gives each kernel whose result no longer has its buffer's layout a buffer that does."""
     for at in module:
-        if isinstance(at.op, Lowered) and not at.shape.same_layout((buffer := at.inputs[-1]).shape):
+        if (
+            isinstance(at.op, Lowered)
+            and at.op.result_count == 1
+            and not at.shape.same_layout((buffer := at.inputs[-1]).shape)
+        ):
             assert isinstance(buffer.op, Buffer), "a kernel that writes into a view is pinned to that view's layout"
             module.substitute(buffer, replace(buffer.op, shape=at.shape)(*buffer.inputs))

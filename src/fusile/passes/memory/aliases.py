@@ -6,6 +6,7 @@ from typing import NamedTuple
 from fusile.ir.dims import Size
 from fusile.ir.module import Instruction, Module
 from fusile.ir.region import Region
+from fusile.ops.memory import Written
 
 
 class Read(NamedTuple):
@@ -29,6 +30,9 @@ class Aliases:
         self._reads_through: dict[Instruction, list[Read]] = defaultdict(list)
         base: dict[Instruction, Instruction] = {}
         for at, index in self.place.items():
+            if isinstance(at.op, Written):  # a new value, as a lone result is
+                base[at] = at
+                continue
             viewed = at.viewed
             base[at] = base[viewed] if viewed else at
             for operand in dict.fromkeys(at.inputs):
@@ -44,7 +48,7 @@ class Aliases:
 
     def visit(self, at: Instruction, overwrites: Instruction | None = None) -> None:
         parent = overwrites or at.aliased
-        viewed = at.viewed
+        viewed = None if overwrites else at.viewed
         self.root[at] = self.root[parent] if parent else at
         self.offset[at] = self.offset[parent] if parent else 0
         if viewed:

@@ -7,7 +7,7 @@ from fusile.ir.module import Instruction
 
 
 def _plain_numbers(at: Instruction) -> bool:
-    return at.op.pure and not at.op.binds and all(shape.is_numeric for shape in (at.shape, *at.input_shapes))
+    return at.op.pure and not at.op.binds and all(x.is_numeric for x in (*at.result_shapes, *at.input_shapes))
 
 
 @dataclass(frozen=True)

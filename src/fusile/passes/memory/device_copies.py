@@ -2,7 +2,7 @@
 
 from fusile.ir.builtins import Allocate, Buffer, Literal, Parameter
 from fusile.ir.module import Instruction, Module
-from fusile.ops.memory import CopyFromDevice, CopyToDevice, Lowered
+from fusile.ops.memory import CopyFromDevice, CopyToDevice, Lowered, Written
 from fusile.passes.memory.allocation_model import AllocationModel
 
 
@@ -37,7 +37,9 @@ def insert_device_copies(module: Module, model: AllocationModel) -> None:
         return fetched.get(x, x)
 
     for at in module:
-        base[at] = base[at.viewed] if at.viewed else at
+        if isinstance(at.op, Written):
+            made_on_device.add(at)
+        base[at] = base[at.viewed] if at.viewed and at not in made_on_device else at
         if at.viewed or not at.inputs:
             continue
         if isinstance(at.op, Lowered) or (at.aliased and model.has_kernel(at)):

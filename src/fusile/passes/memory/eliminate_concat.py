@@ -1,13 +1,12 @@
 """Letting producers write straight into a concatenation."""
 
-from dataclasses import replace
 from itertools import pairwise
 
 from fusile.ir.builtins import Allocate
 from fusile.ir.dims import Size
 from fusile.ir.module import Instruction, Module, ancestors
 from fusile.ops.indexing import Concat
-from fusile.ops.memory import Join, Lowered
+from fusile.ops.memory import Join, Lowered, Written, redirect_result
 from fusile.ops.pointwise import Contiguous
 from fusile.ops.views import Slice
 from fusile.passes.forget_buffers import forget_overwrites
@@ -50,6 +49,11 @@ def _slot(buffer: Instruction, axis: int, start: Size, end: Size) -> Instruction
     return Slice((axis,), (start,), (end,))(buffer)
 
 
+def _buffer_of(part: Instruction) -> Instruction:
+    assert part.aliased
+    return part.aliased
+
+
 class _Plan:
     def __init__(self, module: Module) -> None:
         self.module = module
@@ -57,7 +61,7 @@ class _Plan:
         self.bound_at = {dim.symbol: index for at, index in self.place.items() for dim in at.op.binds}
 
     def can_write_into(self, slot: Instruction, part: Instruction) -> bool:
-        if not isinstance(part.op, Lowered) or not isinstance(part.inputs[-1].op, Allocate):
+        if not isinstance(part.op, Lowered | Written) or not isinstance(_buffer_of(part).op, Allocate):
             return False
         fastest = [axis for axis in part.shape.order if part.dims[axis] != 1][-1:]
         if any(slot.shape.strides[axis] != 1 for axis in fastest):
@@ -69,13 +73,10 @@ class _Plan:
         return tolerates(moved, self.place, settled=True)
 
     def redirect(self, part: Instruction, slot: Instruction) -> None:
-        assert isinstance(part.op, Lowered)
-        own = part.inputs[-1]
+        own = _buffer_of(part)
         for view in ancestors(slot.inputs[0]):
             if self.place[view] > self.place[own]:
                 self.module.move(view, before=own)
                 self.place[view] = self.place[own]
         self.place[self.module.insert(slot, before=own)] = self.place[own]
-        part.op = replace(part.op, pinned=True)
-        self.module.set_inputs(part, [*part.inputs[:-1], slot])
-        self.module.remove(own)
+        redirect_result(part, slot)

@@ -6,7 +6,7 @@ from fusile.ir.builtins import Allocate, Buffer, Literal, Parameter, Place
 from fusile.ir.module import Instruction, Module
 from fusile.ops.fused import Fused
 from fusile.ops.matmul import Contraction
-from fusile.ops.memory import InPlace, Lowered, unwrapped
+from fusile.ops.memory import InPlace, Lowered, Written, operands_of, redirect_result, results_of, unwrapped
 from fusile.ops.views import Identity, Reshape
 from fusile.passes.memory.aliases import Aliases
 from fusile.passes.runner import takes_module
@@ -35,32 +35,48 @@ def inplace(module: Module, priority: Priority = default_priority, donate: Colle
         module.donate(donate)
     aliases, chosen = Aliases(module), dict[Instruction, int]()
     for at in aliases.place:
-        ranks = {operand: priority(at, operand) for operand in _candidates(at, aliases)}
-        if ranks and ranks[best := max(ranks, key=ranks.__getitem__)] > 0:
-            chosen[at] = best
-        aliases.visit(at, overwrites=at.inputs[chosen[at]] if at in chosen else None)
+        taken = [at.inputs.index(x) for x in results_of(at) if x is not at]
+        for result in _values_of(at):
+            candidates = _candidates(at, result, taken, aliases)
+            ranks = {operand: priority(at, operand) for operand in candidates}
+            if ranks and ranks[best := max(ranks, key=ranks.__getitem__)] > 0:
+                chosen[result] = best
+                taken.append(best)
+        aliases.visit(at, overwrites=_writer_of(at).inputs[chosen[at]] if at in chosen else None)
     for at, operand in chosen.items():
-        operands = at.inputs[:-1] if isinstance(at.op, Lowered) else at.inputs
-        module.substitute(at, InPlace(unwrapped(at.op), operand)(*operands))
+        if isinstance(at.op, Written):
+            redirect_result(at, _writer_of(at).inputs[operand])
+        else:
+            module.substitute(at, InPlace(unwrapped(at.op), operand)(*operands_of(at)))
 
 
-def _candidates(at: Instruction, aliases: Aliases) -> list[int]:
-    if isinstance(at.op, Lowered) and not isinstance(at.inputs[-1].op, Allocate):
+def _values_of(at: Instruction) -> list[Instruction]:
+    """The instructions that stand for the results of `at`."""
+    return [at] if at.shape.is_numeric else [reader for reader in at.readers if isinstance(reader.op, Written)]
+
+
+def _writer_of(value: Instruction) -> Instruction:
+    return value.inputs[1] if isinstance(value.op, Written) else value
+
+
+def _candidates(at: Instruction, result: Instruction, taken: Collection[int], aliases: Aliases) -> list[int]:
+    """The operands that could take one `result` of `at`. Those that are `taken` get its other results."""
+    if isinstance(at.op, Lowered) and not (result.aliased and isinstance(result.aliased.op, Allocate)):
         return []  # the result has to be in an output or in a concat
-    overwritable = list(at.op.overwritable(*at.input_shapes)) if at.shape.is_numeric else []
+    overwritable = list(at.op.overwritable(*at.input_shapes))
 
     def conflicts(target: Instruction, index: int) -> bool:
         """A kernel may read the very element that it is about to write, but no other."""
         other = at.inputs[index]
         if aliases.root[other] is not aliases.root[target]:
             return False
-        in_step = index in overwritable and other.shape.same_layout(target.shape)
+        in_step = index in overwritable and index not in taken and other.shape.same_layout(target.shape)
         return aliases.may_overlap(target, other) and not (in_step and aliases.offset[other] == aliases.offset[target])
 
     return [
         index
         for index in overwritable
-        if at.shape.same_layout((target := at.inputs[index]).shape)
+        if result.shape.same_layout((target := at.inputs[index]).shape)
         and _is_writable(aliases.root[target])
         and not any(conflicts(target, other) for other in range(len(at.inputs)))
         and not any(aliases.may_overlap(target, value) for value in aliases.read_later(target, at))

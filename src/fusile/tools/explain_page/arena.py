@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from fusile.ir.builtins import Allocate, Place
 from fusile.ir.dims import value_of
 from fusile.ir.module import Instruction
+from fusile.ops.memory import results_of
 from fusile.passes.memory.aliases import Aliases
 from fusile.tools.perf import Trace
 
@@ -24,7 +25,8 @@ def lifetimes(trace: Trace) -> list[Lifetime]:
     places = [aliases.place[at] for at in trace.kernels]
     writers: dict[Instruction, list[int]] = defaultdict(list)
     for index, at in sorted(enumerate(trace.kernels), key=lambda pair: -trace.kernels[pair[1]].milliseconds):
-        writers[aliases.root[at]].append(index)
+        for root in dict.fromkeys(aliases.root[result] for result in results_of(at)):
+            writers[root].append(index)
     found, bases, end = [], dict[Instruction, int](), 0
     for at, place in aliases.place.items():
         if isinstance(at.op, Allocate):

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from fusile.ir.builtins import Buffer, Parameter
 from fusile.ir.module import Instruction
-from fusile.ops.memory import Lowered
+from fusile.ops.memory import Written, operands_of
 from fusile.tools.perf import Trace
 
 
@@ -22,7 +22,7 @@ def fused_graph(trace: Trace, output_names: Sequence[str]) -> list[Row]:
     rows = [Row() for _ in place]
     makers: dict[Instruction, dict[Instruction, None]] = {}  # the kernels and inputs behind a value, through views
     for at in trace.module:
-        operands = () if isinstance(at.op, Buffer) else at.inputs[:-1] if isinstance(at.op, Lowered) else at.inputs
+        operands = () if isinstance(at.op, Buffer) else at.inputs[1:] if isinstance(at.op, Written) else operands_of(at)
         read = {maker: None for operand in operands for maker in makers[operand]}
         makers[at] = {at: None} if at in place or isinstance(at.op, Parameter) else read
         for maker in read if at in place else ():

@@ -1,12 +1,13 @@
 """The kernel for any chain of pointwise operators and reductions."""
 
 from collections import ChainMap
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 
 from fusile.ir.dims import Size, ceil_divide, product, typical
 from fusile.ir.dtypes import DType, working_type
 from fusile.ir.module import Instruction, Module, ancestors
 from fusile.ir.shape import Shape, broadcast_dims
+from fusile.ops.fused import Fused
 from fusile.ops.pointwise import Erf, Exp, Log, Pow, Sigmoid, Tanh
 from fusile.ops.reduce import Reduce, ReduceSum, neutral_element
 from fusile.targets.cpu.codegen.kernel import Kernel
@@ -16,20 +17,35 @@ from fusile.targets.cpu.codegen.value import Value
 from fusile.targets.cpu.kernels.pointwise import combine, emit_chain
 from fusile.targets.cpu.kernels.sums import in_blocks
 
+Results = list[tuple[Instruction, Tensor]]
+Known = MutableMapping[Instruction, Value]
+
 _COSTLY = (Exp, Log, Pow, Tanh, Erf, Sigmoid)
 _SUMMED_AT_ONCE = 32  # terms in each lane
 
 
-def write_chain(k: Kernel, body: Module, result: Tensor, operands: Sequence[Tensor]) -> None:
-    reductions = [at for at in body if isinstance(at.op, Reduce)]
-    if reductions:
-        _Rows(k, body, reductions, result, operands).write()
+def write_chain(k: Kernel, op: Fused, tensors: Sequence[Tensor]) -> None:
+    """The results come first, and then the operands."""
+    if op.reductions:
+        _Rows(k, op, tensors).write()
         return
-    tensors = [result, *(operand.broadcast_to(result.dims) for operand in operands)]
-    (result, *operands), _ = regrouped(tensors, result.shape.order)
-    sources = dict(zip(body.parameters.values(), operands, strict=True))
-    for index in k.elements(result, *_types(body), cost=_cost(body)):
-        result[index] = emit_chain(k, body.results[0], {}, sources, index)
+    tensors, _ = regrouped([tensor.broadcast_to(tensors[0].dims) for tensor in tensors], tensors[0].shape.order)
+    results, sources = _by_instruction(op, tensors)
+    for index in k.elements(tensors[0], *_types(op.body), cost=_cost(op.body)):
+        _store(k, results, {}, sources, index)
+
+
+def _by_instruction(op: Fused, tensors: Sequence[Tensor]) -> tuple[Results, dict[Instruction, Tensor]]:
+    results = list(zip(op.body.results, tensors, strict=False))
+    return results, dict(zip(op.body.parameters.values(), tensors[len(results) :], strict=True))
+
+
+def _store(
+    k: Kernel, results: Results, known: Known, sources: Mapping[Instruction, Tensor], index: Sequence[Index]
+) -> None:
+    """All are computed before any is stored, since one may lie over an operand of the others."""
+    for tensor, value in [(tensor, emit_chain(k, at, known, sources, index)) for at, tensor in results]:
+        tensor[index] = value
 
 
 def _types(body: Module) -> list[DType]:
@@ -47,24 +63,24 @@ class _Rows:
     the vectors. Otherwise each lane has a row of its own.
     """
 
-    def __init__(
-        self, k: Kernel, body: Module, reductions: list[Instruction], result: Tensor, operands: Sequence[Tensor]
-    ) -> None:
-        self.k, self.body = k, body
-        full, row = reductions[0].inputs[0].dims, reductions[0].dims
+    def __init__(self, k: Kernel, op: Fused, tensors: Sequence[Tensor]) -> None:
+        self.k, self.op, self.body, result = k, op, op.body, tensors[0]
+        full, row = op.reductions[0].inputs[0].dims, op.reductions[0].dims
         self.reduced = [axis for axis in range(len(full)) if row[axis] == 1 != full[axis]]
-        full = broadcast_dims(result.dims, *(operand.dims for operand in operands))  # it may be a part of the body's
-        tensors = [tensor.broadcast_to(full) for tensor in (result, *operands)]
-        leader = max(tensors[1:] or tensors, key=lambda tensor: sum(stride != 0 for stride in tensor.shape.strides))
+        full = broadcast_dims(*(tensor.dims for tensor in tensors))  # it may be a part of the body's
+        tensors = [tensor.broadcast_to(full) for tensor in tensors]
+        operands = tensors[op.result_count :]
+        leader = max(operands or tensors, key=lambda tensor: sum(stride != 0 for stride in tensor.shape.strides))
         order = [axis for axis in leader.shape.order if full[axis] != 1]
         groups = ([axis for axis in order if (axis in self.reduced) == inside] for inside in (False, True))
-        (self.result, *operands), (self.outer, self.inner) = regrouped(tensors, *groups)
-        self.sources = dict(zip(body.parameters.values(), operands, strict=True))
+        tensors, (self.outer, self.inner) = regrouped(tensors, *groups)
+        self.results, self.sources = _by_instruction(op, tensors)
         across = bool(self.outer) and typical(self.outer[-1]) >= k.isa.lanes(result.dtype)
         short = not self.inner or typical(self.inner[-1]) < k.isa.lanes(result.dtype)
         self.along = bool(self.inner) and not (across and (short or order[-1] not in self.reduced))
-        self.lanes = k.lanes_for(self.inner[-1], *_types(body)) if self.along else 1
+        self.lanes = k.lanes_for(self.inner[-1], *_types(op.body)) if self.along else 1
         self.stashes: dict[Instruction, Tensor] = {}
+        self.stored: dict[Instruction, Tensor] = {}  # results that later loops read back
 
     def write(self) -> None:
         cost = product(self.inner) * _cost(self.body)
@@ -72,7 +88,8 @@ class _Rows:
             with self.k.parallel(self.outer, cost) as outer:
                 self._write_row(outer, 1)
             return
-        rows = self.result.viewed(Shape(self.result.dtype, self.outer))
+        _, result = self.results[0]
+        rows = result.viewed(Shape(result.dtype, self.outer))
         for outer_lanes in self.k.elements(rows, *_types(self.body), cost=cost):
             self._write_row(outer_lanes, max(at.count if isinstance(at, Lanes) else 1 for at in outer_lanes))
 
@@ -81,19 +98,19 @@ class _Rows:
         return all(axis < lacking or at.dims[axis - lacking] == 1 for axis in self.reduced)
 
     def _write_row(self, outer: Sequence[Index], rows_at_once: int) -> None:
-        self.stashes = {}
-        [last], per_row = self.body.results, dict[Instruction, Value]()
-        start = [*outer, *[0] * len(self.inner)]
-        for at in ancestors(last):
+        self.stashes, self.stored = {}, {}
+        per_row, start = dict[Instruction, Value](), [*outer, *[0] * len(self.inner)]
+        for at in self.body:
             if isinstance(at.op, Reduce):
                 per_row[at] = self._reduce(at, outer, per_row, rows_at_once * self.lanes)
-            elif self._is_per_row(at):
+            elif at.readers and self._is_per_row(at):
                 emit_chain(self.k, at, per_row, self.sources, start)
-        if last in per_row:
-            self.result[start] = per_row[last]
+        results = [(at, tensor) for at, tensor in self.results if at not in self.stored]
+        if self._is_per_row(self.body.results[0]):
+            _store(self.k, results, per_row, self.sources, start)
             return
         for inner in self._positions():
-            self.result[*outer, *inner] = self._element(last, outer, inner, per_row)
+            _store(self.k, results, self._known(outer, inner, per_row), self.sources, [*outer, *inner])
 
     def _positions(self) -> Iterator[Sequence[Index]]:
         loops: list[Size] = self.inner[:-1] if self.along else self.inner
@@ -104,24 +121,24 @@ class _Rows:
             else:
                 yield leading
 
-    def _element(
-        self, at: Instruction, outer: Sequence[Index], inner: Sequence[Index], per_row: dict[Instruction, Value]
-    ) -> Value:
-        known = ChainMap({kept: stash[inner] for kept, stash in self.stashes.items()}, per_row)
-        return emit_chain(self.k, at, known, self.sources, [*outer, *inner])
+    def _known(self, outer: Sequence[Index], inner: Sequence[Index], per_row: dict[Instruction, Value]) -> Known:
+        stashed = {at: stash[inner] for at, stash in self.stashes.items()}
+        return ChainMap(stashed, {at: result[*outer, *inner] for at, result in self.stored.items()}, per_row)
 
     def _reduce(self, at: Instruction, outer: Sequence[Index], per_row: dict[Instruction, Value], lanes: int) -> Value:
         assert isinstance(at.op, Reduce)
         k, [x] = self.k, at.inputs
         neutral = k.constant(neutral_element(at.op.combine, at.dtype), at.dtype)
         total = k.var(neutral.splat(lanes))
-        stash = (
-            k.roomy_scratch(working_type(x.dtype), lanes, *self.inner) if self._is_worth_keeping(x, per_row) else None
-        )
+        early = [pair for pair in self.results if pair[0] in self.op.early_results and at is self.op.reductions[0]]
+        kept = self._is_worth_keeping(x, {*per_row, *self.stashes, *self.stored, *dict(early)})
+        stash = k.roomy_scratch(working_type(x.dtype), lanes, *self.inner) if kept else None
         steps = product([*self.inner[:-1], *(ceil_divide(length, self.lanes) for length in self.inner[-1:])])
         with in_blocks(k, [total], steps if isinstance(at.op, ReduceSum) else 0, _SUMMED_AT_ONCE) as count_step:
             for inner in self._positions():
-                value = self._element(x, outer, inner, per_row)
+                known, index = self._known(outer, inner, per_row), [*outer, *inner]
+                value = emit_chain(k, x, known, self.sources, index)
+                _store(k, early, known, self.sources, index)
                 if stash:
                     stash[inner] = value
                 if self.along and k.mask is not None:
@@ -130,12 +147,13 @@ class _Rows:
                 count_step()
         if stash:
             self.stashes[x] = stash
+        self.stored.update(early)
         result = total.value
         while self.along and result.lanes > 1:
             result = combine(at.op.combine, *result.halves())
         return rounded_to(result, at.dtype)
 
-    def _is_worth_keeping(self, x: Instruction, per_row: dict[Instruction, Value]) -> bool:
+    def _is_worth_keeping(self, x: Instruction, at_hand: set[Instruction]) -> bool:
         """Softmax's exponentials, for one, are needed again by the last loop."""
-        steps = ancestors(x, stop=lambda at: at in per_row or at in self.stashes)
+        steps = ancestors(x, stop=at_hand.__contains__)
         return self.along and len(x.readers) > 1 and any(isinstance(at.op, _COSTLY) for at in steps)

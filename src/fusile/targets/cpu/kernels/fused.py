@@ -13,17 +13,19 @@ from fusile.targets.cpu.kernels.epilogue import Epilogue
 from fusile.targets.cpu.kernels.registry import kernel, writer_for
 
 
-def write_any(k: Kernel, op: Op, result: Tensor, *operands: Tensor) -> None:
+def write_any(k: Kernel, op: Op, *tensors: Tensor) -> None:
+    """The results come first, and then the operands."""
     if isinstance(op, Anchor | Pointwise | Reduce):
-        op = Fused.of(op, (x.shape for x in operands))
-    writer_for(op)(k, op, result, *operands)
+        op = Fused.of(op, (x.shape for x in tensors[1:]))
+    writer_for(op)(k, op, *tensors)
 
 
 @kernel(Fused)
-def fused(k: Kernel, op: Fused, result: Tensor, *operands: Tensor) -> None:
+def fused(k: Kernel, op: Fused, *given: Tensor) -> None:
     if (anchor := op.anchor) is None:
-        write_chain(k, op.body, result, operands)
+        write_chain(k, op, given)
         return
+    result, *operands = given
     tensors = dict(zip(op.body.parameters.values(), operands, strict=True))
     [last] = op.body.results
     read = [at for at in ancestors(last, stop=lambda at: at is anchor) if at in tensors]

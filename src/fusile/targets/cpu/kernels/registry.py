@@ -15,7 +15,7 @@ def kernel(*kinds: type[Op]) -> Callable[[W], W]:
     """Registers `write(k, op, result, *operands)`, where `k` is a `Kernel` and the rest are `Tensor`s.
 
     It must be right for any strides, since layouts change after it is chosen. An `Anchor`'s writer gets an
-    `Epilogue` as its result.
+    `Epilogue` as its result. Several results all come before the operands.
     """
 
     def register(write: W) -> W:

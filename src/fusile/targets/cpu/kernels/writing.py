@@ -8,7 +8,7 @@ from functools import lru_cache
 from fusile.ir.dims import Size
 from fusile.ir.module import Instruction
 from fusile.ir.op import Op
-from fusile.ir.shape import Shape
+from fusile.ir.shape import Shape, TupleShape
 from fusile.ops.memory import unwrapped
 from fusile.ops.reduce import Reduce
 from fusile.ops.window import Convolution
@@ -36,7 +36,9 @@ class CompiledKernel:
 
 def has_kernel(at: Instruction) -> bool:
     op = unwrapped(at.op)
-    if any(type(shape) is not Shape or shape.dtype not in NATIVE_TYPES for shape in (at.shape, *at.input_shapes)):
+    if any(
+        type(shape) is not Shape or shape.dtype not in NATIVE_TYPES for shape in (*at.result_shapes, *at.input_shapes)
+    ):
         return False
     if isinstance(op, Convolution):
         return is_depthwise(at)
@@ -45,7 +47,7 @@ def has_kernel(at: Instruction) -> bool:
 
 @lru_cache(maxsize=1024)
 def write_kernel(op: Op, result: Shape, operands: tuple[Shape, ...], isa: Isa) -> CompiledKernel:
-    """Equal layers share one kernel, since weights are passed by address."""
-    k = Kernel(isa, [result, *operands])
+    """Equal layers share one kernel, since weights are passed by address. It takes the results first."""
+    k = Kernel(isa, [*(result.parts if isinstance(result, TupleShape) else [result]), *operands])
     write_any(k, op, *k.tensors)
     return CompiledKernel(k.code(), k.tasks, k.scratch_bytes, tuple(k.sizes))

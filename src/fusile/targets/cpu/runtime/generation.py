@@ -10,7 +10,7 @@ from fusile.ir.dims import Size, static
 from fusile.ir.dtypes import Array
 from fusile.ir.module import Instruction, Module
 from fusile.ir.op import ControlOp
-from fusile.ops.memory import Lowered, unwrapped
+from fusile.ops.memory import operands_of, results_of, unwrapped
 from fusile.passes.memory.aliases import Aliases
 from fusile.runtime.blocks import MAPPED_TABLE_BYTES, aligned_bytes, return_freed_memory
 from fusile.runtime.bodies import Body
@@ -40,9 +40,9 @@ def generate(
         return regions.setdefault(root, len(regions)), offset
 
     for at in filter(_is_native, module):
-        operands = at.inputs[:-1] if isinstance(at.op, Lowered) else at.inputs
+        operands = operands_of(at)
         kernel = write_kernel(unwrapped(at.op), at.shape, tuple(operand.shape for operand in operands), isa)
-        tensors = tuple(map(location, (at, *operands)))
+        tensors = tuple(map(location, (*results_of(at), *operands)))
         steps.append(Step(at, kernel.code.name, kernel.tasks, kernel.scratch_bytes, tensors, kernel.sizes))
         kernels.append(kernel.code)
     codes, objects = with_callees(kernels), {}

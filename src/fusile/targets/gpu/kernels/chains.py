@@ -56,9 +56,9 @@ class Chains(Writer):
 
     op: Fused
 
-    @cached_property
+    @property
     def reductions(self) -> list[Instruction]:
-        return [at for at in self.op.body if isinstance(at.op, Reduce)]
+        return self.op.reductions
 
     @cached_property
     def dims(self) -> Dims:
@@ -89,9 +89,9 @@ class Chains(Writer):
             )
         return element_plans(rows, columns, self.arch, *[_TRANSPOSED_WIDTH] * bool(self.paths[0]))
 
-    def write(self, k: Kernel, plan: Plan, result: Tensor, *operands: Tensor) -> None:
-        [last], quick = self.op.body.results, may_be_quick(self.op.body)
-        sources = dict(zip(self.op.body.parameters.values(), operands, strict=True))
+    def write(self, k: Kernel, plan: Plan, *tensors: Tensor) -> None:
+        results, quick = self.op.body.results, may_be_quick(self.op.body)
+        sources = dict(zip(self.op.body.parameters.values(), tensors[len(results) :], strict=True))
         known: dict[Instruction, Value] = {}
         if self.reductions:
             [row] = k.programs(tiles(self.paths[0], plan.rows))
@@ -99,11 +99,17 @@ class Chains(Writer):
         else:
             rows, whole = own_block(k, plan, *self.paths)
 
-        def compute(at: Instruction, columns: Span) -> Value:
+        def compute(wanted: Sequence[Instruction], columns: Span) -> list[Value]:
             def read(parameter: Instruction) -> Value:
                 return sources[parameter].broadcast_to(self.dims).at(rows, columns).load()
 
-            return emit_chain(k, at, known if columns is whole else ChainMap({}, known), read, quick)
+            values = known if columns is whole else ChainMap({}, known)
+            return [emit_chain(k, at, values, read, quick) for at in wanted]
+
+        def store(columns: Span, *spans: Span) -> None:
+            """All are computed before any is stored, since one may lie over an operand of the others."""
+            for value, result in zip(compute(results, columns), tensors, strict=False):
+                result.at(*spans).store(value)
 
         def pieces() -> Iterator[Span]:
             if not plan.looped:
@@ -114,11 +120,11 @@ class Chains(Writer):
 
         for at in self.reductions:
             known[at] = _reduce(k, plan, at, pieces, compute)
-        if self.reductions and all(last.dims[walk.axis] == 1 for walk in self.paths[1]):
-            result.at(rows).store(compute(last, whole))
+        if self.reductions and all(results[0].dims[walk.axis] == 1 for walk in self.paths[1]):
+            store(whole, rows)
         else:
             for columns in pieces():
-                result.at(rows, columns).store(compute(last, columns))
+                store(columns, rows, columns)
 
 
 def _reduce(
@@ -126,14 +132,14 @@ def _reduce(
     plan: Plan,
     at: Instruction,
     pieces: Callable[[], Iterator[Span]],
-    compute: Callable[[Instruction, Span], Value],
+    compute: Callable[[Sequence[Instruction], Span], list[Value]],
 ) -> Value:
     assert isinstance(at.op, Reduce)
     combine = at.op.combine
     neutral = constant(neutral_element(combine, at.dtype), working_type(at.dtype))
     total = Total(k, combine, neutral.spread(plan.rows, plan.columns), long=True) if plan.looped else None
     for columns in pieces():
-        x = compute(at.inputs[0], columns)
+        [x] = compute(at.inputs, columns)
         x = (columns.inside.select(x, neutral) if columns.inside else x).spread(plan.rows, plan.columns)
         if total:
             total.take(x)

@@ -137,8 +137,7 @@ def is_smooth(body: Module) -> bool:
 
 
 def may_be_quick(body: Module) -> bool:
-    [last] = body.results
-    return working_type(last.dtype) != last.dtype and is_smooth(body)
+    return all(working_type(at.dtype) != at.dtype for at in body.results) and is_smooth(body)
 
 
 def _emitter(at: Instruction, quick: bool) -> Callable[..., Value]:

@@ -20,7 +20,7 @@ class Writer(ABC):
     """One operator on operands of these shapes. It must be right for any strides."""
 
     op: Any
-    result: Shape
+    result: Shape  # the first, if there are several
     operands: Sequence[Shape]
     arch: Arch
     tf32: bool
@@ -31,7 +31,7 @@ class Writer(ABC):
 
     @abstractmethod
     def write(self, k: Kernel, plan: Plan, result: Any, *operands: Any) -> None:
-        """The result and the operands are `Tensor`s, but an `Anchor`'s result is an `Epilogue`."""
+        """The results and the operands are `Tensor`s, but an `Anchor`'s result is an `Epilogue`."""
 
 
 W = TypeVar("W", bound=type[Writer])

@@ -30,7 +30,7 @@ _NARROW_INDICES = 1 << 30  # elements; this leaves 32 bits room for a block that
 
 def has_kernel(at: Instruction) -> bool:
     op = unwrapped(at.op)
-    native = all(type(shape) is Shape and shape.dtype in TYPES for shape in (at.shape, *at.input_shapes))
+    native = all(type(shape) is Shape and shape.dtype in TYPES for shape in (*at.result_shapes, *at.input_shapes))
     return native and (isinstance(op, Reduce) or type(op) in EMITTERS or type(op) in WRITERS)
 
 
@@ -57,11 +57,12 @@ class Choices(NamedTuple):
 
 
 class Problem:
-    """An operator on tensors of given shapes, the result's first. Equal layers share one, and so its kernels."""
+    """An operator on tensors of given shapes, the results' first. Equal layers share one, and so its kernels."""
 
     def __init__(self, op: Op, arguments: Sequence[Argument], arch: Arch, tf32: bool) -> None:
         self.arguments, self.arch, self.tf32 = arguments, arch, tf32
-        result, *operands = shapes = [argument.shape for argument in arguments]
+        shapes = [argument.shape for argument in arguments]
+        result, operands = shapes[0], shapes[op.result_count :]
         self.op = Fused.of(op, operands) if isinstance(op, Anchor | Pointwise | Reduce) else op
         self.anchor = self.op.anchor if isinstance(self.op, Fused) else None
         self._spans = [reach(shape) for shape in shapes]
@@ -87,15 +88,16 @@ class Problem:
 
     def write(self, plan: Plan, index_type: DType) -> WrittenKernel:
         k = Kernel(self.arch, index_type, self.tf32)
-        result, *operands = (Tensor(k, k.pointer(x.shape.dtype, x.aligned), x.shape) for x in self.arguments)
-        weights = (tensor for tensor, x in zip(operands, self.arguments[1:], strict=True) if x.constant)
+        given = [Tensor(k, k.pointer(x.shape.dtype, x.aligned), x.shape) for x in self.arguments]
+        weights = (tensor for tensor, x in zip(given, self.arguments, strict=True) if x.constant)
         k.await_earlier_kernels({x.pointer: x.shape for x in weights} if isinstance(self.op, Fused) else {})
         if isinstance(self.op, Fused) and self.anchor:
+            result, *operands = given
             tensors = dict(zip(self.op.body.parameters.values(), operands, strict=True))
             chain = Chain(k, self.anchor, self.op.body.results[0], tensors, may_be_quick(self.op.body))
             self.writer.write(k, plan, Epilogue(chain, result), *(tensors[x] for x in self.anchor.inputs))
         else:
-            self.writer.write(k, plan, result, *operands)
+            self.writer.write(k, plan, *given)
         code = k.code(self.writer.op.name, plan.warps, plan.stages)
         return WrittenKernel(code, k.program_count, k.scratch, tuple(k.sizes))
 

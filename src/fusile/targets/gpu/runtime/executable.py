@@ -11,7 +11,7 @@ from fusile.ir.dims import ceil_divide, static, terms_of
 from fusile.ir.evaluate import check_guards
 from fusile.ir.module import Instruction, Module
 from fusile.ir.op import ControlOp, Op
-from fusile.ops.memory import CopyFromDevice, Lowered, unwrapped
+from fusile.ops.memory import CopyFromDevice, operands_of, results_of, unwrapped
 from fusile.passes.memory.aliases import Aliases
 from fusile.runtime.bodies import Body
 from fusile.runtime.executable import Launch
@@ -50,7 +50,7 @@ class GpuExecutable:
         tuner.kernels((problem for problem in self._problems.values() if not problem.symbols), {})
 
     def _step(self, at: Instruction, tf32: bool) -> Step:
-        tensors = (at, *(at.inputs[:-1] if isinstance(at.op, Lowered) else at.inputs))
+        tensors = (*results_of(at), *operands_of(at))
         locations = [self.location(tensor) for tensor in tensors]
         arguments = tuple(
             Argument(tensor.shape, all(factor % _VECTOR_BYTES == 0 for _, factor in terms_of(offset)), block is None)
