@@ -34,11 +34,16 @@ def node_model(kind, feeds, weights=None, *, inputs=None, outputs=1, opset=21, d
     return onnx.helper.make_model(graph, opset_imports=opsets, ir_version=10)
 
 
-def run_onnxruntime(model, feeds):
+def onnxruntime_session(model):
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads, options.log_severity_level = 1, 4
-    return onnxruntime.InferenceSession(model.SerializeToString(), options).run(None, feeds)
+    options.add_session_config_entry("session.x64quantprecision", "1")  # or its int8 products saturate
+    return onnxruntime.InferenceSession(model.SerializeToString(), options)
+
+
+def run_onnxruntime(model, feeds):
+    return onnxruntime_session(model).run(None, feeds)
 
 
 def assert_same(actual, expected, tolerance=1e-5, floor=None):
