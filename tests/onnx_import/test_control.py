@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import fusile
-from fusile.frontends.onnx.subgraph import MAX_UNROLLED
+from fusile.builder.subgraph import MAX_UNROLLED
 from tests.oracle import assert_agrees, assert_compiled_once, assert_same, parse_model
 
 YES, NO = np.array(True), np.array(False)

@@ -72,7 +72,7 @@ def test_functions_that_multiply_are_refused_without_being_expanded():
 
 
 def test_unrolled_steps_count_as_nodes(monkeypatch):
-    monkeypatch.setattr(limits, "MAX_NODES", 100)
+    monkeypatch.setattr("fusile.builder.limits.MAX_NODES", 100)
     model = parse_model("""g (float[3] x, int64 n) => (y) {
         y = Loop(n, "", x) <body = b (i, go, v) => (go, w) {
             first = Constant <value_ints = [0]> ()

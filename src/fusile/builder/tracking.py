@@ -1,13 +1,13 @@
 """Following small integer tensors as arrays of sizes, so that Shape-Gather-Concat-Reshape chains vanish."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import reduce
 from typing import Any
 
 import numpy as np
 
-from fusile.ir.dims import Expr, Size, at_most, exact_quotient, is_unwieldy, maximum, minimum
-from fusile.ir.dtypes import BOOL, INT32, INT64, Array, finite_range
+from fusile.ir.dims import Expr, Size, at_most, exact_quotient, is_unwieldy, maximum, minimum, typical
+from fusile.ir.dtypes import BOOL, INT32, INT64, Array, DType, finite_range
 from fusile.ir.guards import Guard
 from fusile.ir.module import Instruction
 from fusile.ir.op import Op
@@ -62,7 +62,7 @@ def is_symbolic(sizes: Array) -> bool:
 
 
 def track(instruction: Instruction, operands: Sequence[Array]) -> Array | None:
-    """The instruction on object arrays of sizes, if the result is one too."""
+    """The instruction on object arrays of sizes, if the result is one too. It holds under its `range_guards`."""
     result: Any = None
     match op := instruction.op:
         case View() | Concat() if not op.symbols:
@@ -79,6 +79,17 @@ def track(instruction: Instruction, operands: Sequence[Array]) -> Array | None:
         case _ if type(op) in _ELEMENTWISE:
             result = np.frompyfunc(_ELEMENTWISE[type(op)], len(operands), 1)(*operands)
     sizes = np.asarray(result, object)
+    if instruction.dtype not in TRACKED_TYPES:  # `deduction` has floats moved about here
+        return sizes
     low, high = finite_range(instruction.dtype)
-    wraps = any(isinstance(size, int) and not low <= size <= high for size in sizes.flat)
-    return None if wraps or any(size is None or is_unwieldy(size) for size in sizes.flat) else sizes
+    unfit = (size is None or is_unwieldy(size) or not low <= typical(size) <= high for size in sizes.flat)
+    return None if any(unfit) else sizes
+
+
+def range_guards(sizes: Iterable[Size], dtype: DType) -> list[Guard]:
+    """What keeps formulas from wrapping in this type. No tensor is large enough to make them wrap in int64."""
+    if dtype != INT32:
+        return []
+    low, high = map(int, finite_range(dtype))
+    formulas = (size for size in sizes if isinstance(size, Expr))
+    return [guard for size in formulas for guard in (Guard(low, "<=", size), Guard(size, "<=", high))]

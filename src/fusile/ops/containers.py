@@ -104,14 +104,19 @@ class Item(Declared, name="item"):
 
 @dataclass(frozen=True)
 class JoinItems(Declared, name="join_items"):
-    """Concatenates a sequence's items `along` an axis, which with `stack` is a new one."""
+    """Concatenates a sequence's items `along` an axis, which with `stack` is a new one.
+
+    An item that is empty on that axis may have any other sizes.
+    """
 
     along: int
     stack: bool = False
 
     def evaluate(self, sequence: list[Array]) -> Array:
         try:
-            return np.stack(sequence, self.along) if self.stack else np.concatenate(sequence, self.along)
+            if self.stack:
+                return np.stack(sequence, self.along)
+            return np.concatenate([item for item in sequence if item.shape[self.along]] or sequence[:1], self.along)
         except ValueError:
             shapes = [list(shape) for shape in dict.fromkeys(item.shape for item in sequence)]
             raise OperandError(

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 from fusile.builder.value import Value, constant
+from fusile.builder.workspace import Attempt, Workspace
 from fusile.compat.migraphx._shape import element_type, native_shape, shape
 from fusile.errors import FusileError
 from fusile.frontends.onnx.graph import Graph, Model, Node
@@ -41,7 +42,8 @@ def onnx_node(kind: str, **attributes: Any) -> Builder:
         result, *inputs = (TensorInfo(str(next(_NUMBERS)), UnrankedShape(STRING)) for _ in range(len(operands) + 1))
         node = Node("", kind, kind, tuple(name for name, _ in inputs), (result.name,), attributes)
         graph = Graph(tuple(inputs), (result,), (node,))
-        value: Value = Scope(Model(graph, _OPSETS, {}, {}), (), module, _OPSETS, {}, None).run(graph, operands)[0]
+        workspace = Workspace(Attempt((), {}, None), module, outermost=True)
+        value: Value = Scope(Model(graph, _OPSETS, {}, {}), workspace, _OPSETS).run(graph, operands)[0]
         return value
 
     return build

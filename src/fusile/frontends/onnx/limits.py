@@ -1,38 +1,17 @@
 """How deep and how large a model may be, once its functions are expanded."""
 
-from dataclasses import dataclass
 from typing import NamedTuple
 
+from fusile.builder.limits import OverLimit, check_count
 from fusile.errors import FusileError
 from fusile.frontends.onnx.graph import Function, Graph, Model
 
 MAX_NESTING = 32  # of subgraphs and functions together
-MAX_NODES = 1_000_000
-
-
-class OverLimit(FusileError):
-    """No other way to import the model would help, so none is tried."""
 
 
 def check_depth(depth: int) -> None:
     if depth > MAX_NESTING:
         raise OverLimit(f"Subgraphs and functions are nested more than {MAX_NESTING} deep.")
-
-
-def _check_count(nodes: int) -> None:
-    if nodes > MAX_NODES:
-        raise OverLimit(f"The model has more than {MAX_NODES:,} nodes once its functions and loops are expanded.")
-
-
-@dataclass
-class NodeCounter:
-    """For what `check_limits` cannot foresee: unrolled loops, and bodies that are imported more than once."""
-
-    nodes: int = 0
-
-    def add(self, nodes: int) -> None:
-        self.nodes += nodes
-        _check_count(self.nodes)
 
 
 class _Extent(NamedTuple):
@@ -60,5 +39,5 @@ def _measure(model: Model, graph: Graph, depth: int, functions: dict[Function, _
             inner.append(extent)
     whole = _Extent(len(graph.schedule) + sum(x.nodes for x in inner), max((x.depth + 1 for x in inner), default=0))
     check_depth(depth + whole.depth)
-    _check_count(whole.nodes)
+    check_count(whole.nodes)
     return whole

@@ -62,6 +62,11 @@ def element_type(code: int) -> DType:
         raise FusileError(f"{code} is not an ONNX element type") from None
 
 
+def stash_dtype(code: int) -> DType:
+    """Some exporters write a `stash_type` of 0, which ONNX Runtime takes for the default."""
+    return element_type(code or onnx.TensorProto.FLOAT)
+
+
 def type_code(name: str) -> int:
     if (found := onnx.TensorProto.DataType.DESCRIPTOR.values_by_name.get(name.upper())) is None:
         raise FusileError(f"{name!r} is not an ONNX element type")

@@ -2,13 +2,13 @@
 
 from itertools import accumulate, pairwise
 
-from fusile.builder.value import Value, concat
+from fusile.builder.value import Value, concat, from_sizes
 from fusile.errors import FusileError
 from fusile.frontends.onnx.registry import Ints, Sizes, imports
 from fusile.frontends.onnx.site import Site
 from fusile.ir.dims import Size, at_most, ceil_divide, maximum, minimum, typical
 from fusile.ir.guards import Guard
-from fusile.ir.op import normalize_axes
+from fusile.ir.op import normalize_axes, normalize_axis
 from fusile.ops.indexing import check_index_type
 
 _ENDLESS = 2**31 - 1  # exporters spell "to the end" as the largest int32 or int64
@@ -16,9 +16,24 @@ _TINY, _SMALL = 2, 32
 
 
 @imports("Concat")
-def concat_(*parts: Value, axis: int) -> Value:
-    filled = [part for part in parts if part.dims != (0,)] or parts[:1]  # PyTorch joins empty vectors to anything
-    return concat(filled, axis)
+def concat_(site: Site, *parts: Value, axis: int) -> Value:
+    """An operand that is empty on the axis may have any other sizes. PyTorch even joins an empty vector to anything."""
+    rank = max(part.rank for part in parts)
+    axis = normalize_axis(axis, rank)
+    lengths = [part.dims[axis] if part.rank == rank else part.dims[0] if part.rank == 1 else 1 for part in parts]
+    empty = [length == 0 for length in lengths]
+    if _clash([part for part, absent in zip(parts, empty, strict=True) if not absent], axis):
+        empty = [not at_most(1, length) and bool(site.constant(from_sizes(length).equals(0))) for length in lengths]
+    filled = [part for part, absent in zip(parts, empty, strict=True) if not absent]
+    return concat(filled or [next(part for part in parts if part.rank == rank)], axis)
+
+
+def _clash(parts: list[Value], axis: int) -> bool:
+    """Whether they cannot be joined in any call."""
+    if len({part.rank for part in parts}) > 1:
+        return True
+    sizes = (set(column) for at, column in enumerate(zip(*(part.dims for part in parts), strict=True)) if at != axis)
+    return any(Guard(a, "==", b).verdict() is False for column in sizes for a, b in pairwise(sorted(column, key=str)))
 
 
 @imports("Split")
@@ -53,11 +68,9 @@ def is_negative(site: Site, index: Size) -> Size:
         return 1
     if at_most(0, index):
         return 0
-    if _outgrows_zero(index):
-        site.assume(Guard(0, "<=", index))
+    if _outgrows_zero(index) and site.guess(Guard(0, "<=", index)):
         return 0
-    if _outgrows_zero(-index):
-        site.assume(Guard(index, "<=", -1))
+    if _outgrows_zero(-index) and site.guess(Guard(index, "<=", -1)):
         return 1
     return minimum(maximum(-index, 0), 1)
 
@@ -87,11 +100,7 @@ def _sole_place(site: Site, start: Size, end: Size, size: Size) -> Size | None:
     guards = [Guard(0, "<=", place), Guard(place + 1, "<=", size)]
     if negative == 1 and start != -1:
         guards.append(Guard(end, "<=", -1))  # an end of 0 is the front
-    if negative not in (0, 1) or any(guard.verdict() is False for guard in guards):
-        return None
-    for guard in guards:
-        site.assume(guard)
-    return place
+    return place if negative in (0, 1) and site.guess(*guards) else None
 
 
 @imports("Slice")

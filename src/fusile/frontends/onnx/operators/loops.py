@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
+from fusile.builder.subgraph import Subgraph, check_unrolled
 from fusile.builder.value import Value, concat, constant
 from fusile.errors import FusileError
 from fusile.frontends.onnx.graph import Graph
@@ -11,7 +12,6 @@ from fusile.frontends.onnx.operators.branches import as_condition
 from fusile.frontends.onnx.operators.containers import content
 from fusile.frontends.onnx.registry import imports
 from fusile.frontends.onnx.site import Site
-from fusile.frontends.onnx.subgraph import Subgraph, check_unrolled
 from fusile.ir.dims import Dim, Size, maximum
 from fusile.ir.dtypes import INT64, STRING
 from fusile.ir.inputs import UnrankedShape
@@ -67,7 +67,7 @@ def loop(
         state.inline_step(site)
 
 
-def _hoist_appends(body: Subgraph) -> tuple[int, ...]:
+def _hoist_appends(body: Subgraph[Site]) -> tuple[int, ...]:
     """Leaves it to the loop to append to a carried sequence, which the body would have to copy at each step."""
     proceed, *results = body.module.results
     places = []
@@ -124,7 +124,7 @@ class _LoopState:
         proceed, *results = site.inline(self.graph, [*controls, *carried], label)
         return [as_condition(proceed), *results]
 
-    def _settled_body(self, site: Site) -> tuple[Subgraph, list[Shape], list[Shape]]:
+    def _settled_body(self, site: Site) -> tuple[Subgraph[Site], list[Shape], list[Shape]]:
         """Loosens the carried shapes until they cover what the body makes of them. Returns both with the body."""
         carried = [covering(value.shape, value.shape) for value in self.carried]
         while True:
@@ -137,7 +137,7 @@ class _LoopState:
                 return body, carried, results
             carried = looser
 
-    def _length(self, body: Subgraph) -> Size:
+    def _length(self, body: Subgraph[Site]) -> Size:
         """The number of all steps, which is a plain size if nothing but the limit can end the loop."""
         conditions = (self.proceed.data, Value(body.module.results[0]).data)
         if self.limit.sizes is None or not all(conditions):

@@ -24,7 +24,7 @@ from fusile.frontends.onnx.operators.normalization import rms_normalization, wid
 from fusile.frontends.onnx.operators.padding import pad_axis
 from fusile.frontends.onnx.registry import Ints, imports
 from fusile.frontends.onnx.site import Site
-from fusile.ir.dims import Size, maximum
+from fusile.ir.dims import Size, at_most, maximum
 from fusile.ir.dtypes import INT64
 from fusile.ir.guards import Guard
 from fusile.ops.scatter import Scatter
@@ -60,16 +60,21 @@ def _unpadded(site: Site, mask: Value, scores: Value) -> Value:
     return mask.unsqueeze(*range(1, 5 - mask.rank)) > 0
 
 
-def _padded_scores(
-    site: Site, scores: Value, mask: Value | None, bias: Value | None, filter_value: float, causal: int
-) -> Value:
-    """Padding lowers a score by `filter_value`. If `causal`, the queries stand for the last of the keys."""
+def _padded_scores(site: Site, scores: Value, mask: Value | None, bias: Value | None, filter_value: float) -> Value:
+    """Padding lowers a score by `filter_value`."""
     if bias is not None:
         scores = scores + widened(bias)
     if mask is not None:
         scores = scores + where(_unpadded(site, mask, scores), 0, scores.like(filter_value))
+    return scores
+
+
+def _unidirectional(scores: Value, new_keys: Size) -> Value:
+    """The first query stands for the first new key. The last one sees all keys, however many are left."""
     queries, keys = scores.dims[2:]
-    return masked(scores, within_window(scores, maximum(keys - queries, 0), right=0)) if causal else scores
+    [earlier] = within_window(scores, keys - new_keys, right=0)
+    last = iota(queries).unsqueeze(1).equals(queries - 1)
+    return masked(scores, [earlier if at_most(new_keys, queries) else earlier | last])
 
 
 @imports("Attention", domain=MICROSOFT)
@@ -100,7 +105,8 @@ def projected_attention(
     if past is not None:
         key, value = extend_cache(key, value, *_unstack(past, 0, 2))
     scores = scaled_scores(query, key, scale or None)
-    scores = _padded_scores(site, scores, mask, attention_bias, mask_filter_value, unidirectional)
+    scores = _padded_scores(site, scores, mask, attention_bias, mask_filter_value)
+    scores = _unidirectional(scores, query.dims[2]) if unidirectional else scores
     y = merge_heads(mix_values(softmax(scores), value))
     return [y, concat([key.unsqueeze(0), value.unsqueeze(0)], 0)] if site.wants(1) else [y]
 
@@ -135,9 +141,11 @@ def multi_head_attention(
         biases = _split(bias, 0, *(part.dims[2] if part.rank == 3 else num_heads * part.dims[3] for part in parts))
         parts = [part + own if part.rank == 3 else part for part, own in zip(parts, biases, strict=True)]
     query, key, value = (split_heads(part, num_heads) for part in parts)
+    new_keys = key.dims[2]
     key, value = extend_cache(key, value, past_key, past_value)
     scores = scaled_scores(query, key, scale or None)
-    scores = _padded_scores(site, scores, mask, attention_bias, mask_filter_value, unidirectional)
+    scores = _padded_scores(site, scores, mask, attention_bias, mask_filter_value)
+    scores = _unidirectional(scores, new_keys) if unidirectional else scores
     return [merge_heads(mix_values(softmax(scores), value)), key, value, scores.astype(query.dtype)]
 
 

@@ -68,10 +68,11 @@ def quantized_binary(
 
 
 def _import_unary(kind: str, function: Callable[..., Value]) -> None:
-    """`function` takes the node's attributes, but for `channels_last`."""
+    """`function` takes the site, a tensor and the node's attributes, but for `channels_last`."""
 
     @imports(kind, domain=MICROSOFT)
     def unary(
+        site: Site,
         x: Value,
         x_scale: Value,
         x_zero: Value | None = None,
@@ -82,27 +83,27 @@ def _import_unary(kind: str, function: Callable[..., Value]) -> None:
         **attributes: Any,
     ) -> Value:
         real = _real(x, x_scale, x_zero)
-        y = function(real.move_axis(-1, 1) if channels_last else real, **attributes)
+        y = function(site, real.move_axis(-1, 1) if channels_last else real, **attributes)
         return _like(x, y.move_axis(1, -1) if channels_last else y, _given("y_scale", y_scale), y_zero)
 
 
-def _softmax(x: Value, *, opset: int, axis: int = -1) -> Value:
+def _softmax(site: Site, x: Value, *, opset: int, axis: int = -1) -> Value:
     if opset >= 13:
         return softmax(x, axis=axis)
     return softmax(x.reshape(*x.dims[: x.axis(axis)], product(x.dims[axis:]))).reshape(*x.dims)
 
 
-def _mean(x: Value, *, axes: Ints = (), keepdims: int = 1) -> Value:
+def _mean(site: Site, x: Value, *, axes: Ints = (), keepdims: int = 1) -> Value:
     axes = axes or tuple(range(x.rank))
     return x.mean(*axes) if keepdims else x.mean(*axes).squeeze(*axes)
 
 
-_import_unary("QLinearSigmoid", lambda x: apply(Sigmoid(), x))
-_import_unary("QLinearLeakyRelu", leaky_relu)
+_import_unary("QLinearSigmoid", lambda _, x: apply(Sigmoid(), x))
+_import_unary("QLinearLeakyRelu", lambda _, x, **attributes: leaky_relu(x, **attributes))
 _import_unary("QLinearSoftmax", _softmax)
 _import_unary("QLinearReduceMean", _mean)
 _import_unary("QLinearAveragePool", average_pool)
-_import_unary("QLinearGlobalAveragePool", global_average_pool)
+_import_unary("QLinearGlobalAveragePool", lambda _, x: global_average_pool(x))
 
 
 @imports("QLinearConcat", domain=MICROSOFT)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from fusile.builder.value import Value, apply, where
 from fusile.errors import FusileError
-from fusile.frontends.onnx.reader import element_type
+from fusile.frontends.onnx.reader import stash_dtype
 from fusile.frontends.onnx.registry import Ints, imports
 from fusile.frontends.onnx.site import Site
 from fusile.ir.dims import product
@@ -22,7 +22,7 @@ def widened(x: Value, stash_type: int | None = None) -> Value:
     """`x` in the type that its statistics are kept in."""
     if not is_float(x.dtype):
         raise FusileError(f"it takes floats, not {x.shape}")
-    return x.astype(FLOAT64 if stash_type and element_type(stash_type) == FLOAT64 else working_type(x.dtype))
+    return x.astype(FLOAT64 if stash_type and stash_dtype(stash_type) == FLOAT64 else working_type(x.dtype))
 
 
 def _inverse_root_mean_square(x: Value, axes: Sequence[int], epsilon: float) -> Value:
@@ -65,7 +65,7 @@ def layer_normalization(
 ) -> list[Value]:
     y, *statistics = _standardized(widened(x, stash_type), range(x.axis(axis), x.rank), epsilon)
     y = y.astype(scale.dtype) * scale
-    return [y if bias is None else y + bias, *(value.astype(element_type(stash_type)) for value in statistics)]
+    return [y if bias is None else y + bias, *(value.astype(stash_dtype(stash_type)) for value in statistics)]
 
 
 @imports("RMSNormalization", "SimplifiedLayerNormalization")
@@ -76,7 +76,7 @@ def rms_normalization(
     """ONNX Runtime's name for it has a second output."""
     wide = widened(x, stash_type)
     inverse = _inverse_root_mean_square(wide, range(x.axis(axis), x.rank), epsilon)
-    return [(wide * inverse).astype(scale.dtype) * scale, inverse.astype(element_type(stash_type))]
+    return [(wide * inverse).astype(scale.dtype) * scale, inverse.astype(stash_dtype(stash_type))]
 
 
 @imports("InstanceNormalization")

@@ -11,6 +11,15 @@ from fusile.ops.scatter import Scatter
 from fusile.ops.window import MaxPool, SumPool
 
 
+def _geometry(
+    site: Site, x: Value, window: Ints, auto_pad: str, pads: Ints, strides: Ints, dilations: Ints, ceil_mode: int
+) -> Geometry:
+    at = Geometry(x.dims[2:], window, auto_pad, pads, strides, dilations, ceil_mode)
+    if not ceil_mode:
+        at.keep_long_windows(site)
+    return at
+
+
 @imports("MaxPool")
 def max_pool(
     site: Site,
@@ -24,7 +33,7 @@ def max_pool(
     storage_order: int = 0,
     strides: Ints = (),
 ) -> list[Value]:
-    at = Geometry(x.dims[2:], kernel_shape, auto_pad, pads, strides, dilations, ceil_mode)
+    at = _geometry(site, x, kernel_shape, auto_pad, pads, strides, dilations, ceil_mode)
     y = at.pool(MaxPool, x)
     return [y, _places_of_maxima(x, y, at, column_major=bool(storage_order))] if site.wants(1) else [y]
 
@@ -49,6 +58,7 @@ def _places_of_maxima(x: Value, maxima: Value, at: Geometry, column_major: bool)
 
 @imports("AveragePool")
 def average_pool(
+    site: Site,
     x: Value,
     *,
     kernel_shape: Ints,
@@ -59,20 +69,21 @@ def average_pool(
     pads: Ints = (),
     strides: Ints = (),
 ) -> Value:
-    """The overhang that `ceil_mode` adds is neither input nor padding, so it is never counted."""
-    at = Geometry(x.dims[2:], kernel_shape, auto_pad, pads, strides, dilations, ceil_mode)
+    """An overhang is neither input nor padding. Only before opset 19, and without `ceil_mode`, is it ever counted."""
+    at = _geometry(site, x, kernel_shape, auto_pad, pads, strides, dilations, ceil_mode)
     total = at.pool(SumPool, widened(x))
     counted, uncounted = at.spatial, at.pads
     if count_include_pad:
         counted = tuple(size + a + b for size, a, b in zip(at.spatial, at.before, at.after, strict=True))
         uncounted = (*[0] * len(counted), *at.overhang)
-    if all(pad == 0 for pad in uncounted):
+    if all(pad == 0 for pad in uncounted) or (count_include_pad and not ceil_mode and site.opset < 19):
         return (total / product(kernel_shape)).astype(x.dtype)
     return (total / at.pool(SumPool, total.like(1).broadcast(1, 1, *counted), uncounted)).astype(x.dtype)
 
 
 @imports("LpPool")
 def lp_pool(
+    site: Site,
     x: Value,
     *,
     kernel_shape: Ints,
@@ -83,7 +94,7 @@ def lp_pool(
     pads: Ints = (),
     strides: Ints = (),
 ) -> Value:
-    at = Geometry(x.dims[2:], kernel_shape, auto_pad, pads, strides, dilations, ceil_mode)
+    at = _geometry(site, x, kernel_shape, auto_pad, pads, strides, dilations, ceil_mode)
     return root(at.pool(SumPool, raised(widened(x), p)), p).astype(x.dtype)
 
 

@@ -8,6 +8,7 @@ from functools import reduce
 
 import numpy as np
 
+from fusile.builder.deduction import ROOMY_SIZE
 from fusile.builder.value import Value, apply, from_sizes, iota, where
 from fusile.errors import FusileError
 from fusile.frontends.onnx.operators.interpolation import (
@@ -24,6 +25,7 @@ from fusile.frontends.onnx.registry import Ints, imports
 from fusile.frontends.onnx.site import Site
 from fusile.ir.dims import Size, ceil_divide, maximum, minimum, product, typical
 from fusile.ir.dtypes import FLOAT32, FLOAT64, INT64, finite_range, is_float
+from fusile.ir.guards import Guard
 from fusile.ir.op import normalize_axes
 from fusile.ops.indexing import Concat
 from fusile.ops.pointwise import Round
@@ -50,7 +52,8 @@ class Axis:
         if isinstance(self.numerator, Value):
             return None
         factor = typical(self.numerator) // max(typical(self.denominator), 1)
-        return factor if factor * self.denominator == self.numerator and factor else None
+        whole = factor * self.denominator == self.numerator and factor * self.size == self.length
+        return factor if whole and factor else None
 
     @property
     def places(self) -> Value:
@@ -203,13 +206,32 @@ def _numbers(site: Site, vector: Value | None, count: int, name: str) -> list[Va
 
 
 def _scaled(site: Site, size: Size, scale: Value) -> Axis:
+    """The length is the float32 product of size and scale, rounded down."""
     if scale.data is None:
         [length] = site.sizes((scale * size).astype(INT64))
         return Axis(size, length, scale.astype(FLOAT64))
     if not 0 < scale.data < np.inf:
         raise FusileError(f"a scale must be positive, not {scale.data}")
     ratio = _simplest_ratio(float(scale.data))
-    return Axis(size, size * ratio.numerator // ratio.denominator, ratio.numerator, ratio.denominator)
+    if ratio == 1:
+        length = size
+    elif not isinstance(size, int) and (longest := _longest_exact(float(scale.data), ratio)) >= ROOMY_SIZE:
+        site.assume(Guard(size, "<=", longest))
+        length = size * ratio.numerator // ratio.denominator
+    else:
+        [length] = site.sizes((scale.astype(FLOAT32) * size).astype(INT64))
+    return Axis(size, length, ratio.numerator, ratio.denominator)
+
+
+def _longest_exact(scale: float, ratio: Fraction) -> int:
+    """Up to which size the float32 product with `scale` rounds down to what the product with `ratio` does.
+
+    A whole product is missed if the scale falls short by half of the finest float32 step. Any other lies at least
+    1 / denominator from the integers, which two roundings cannot bridge while the numerator stays small.
+    """
+    if scale == ratio:
+        return 2**24 // (ratio.numerator // (ratio.numerator & -ratio.numerator))  # powers of two cost no digits
+    return 0 if scale <= ratio * (1 - Fraction(1, 2**25)) else (2**23 - 1) // ratio.numerator
 
 
 def _simplest_ratio(scale: float) -> Fraction:

@@ -3,13 +3,13 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 
+from fusile.builder.subgraph import Subgraph, check_unrolled
 from fusile.builder.value import Value, concat, from_sizes
 from fusile.errors import FusileError
 from fusile.frontends.onnx.graph import Graph
 from fusile.frontends.onnx.operators.loops import no_rows, stack_rows
 from fusile.frontends.onnx.registry import Ints, imports
 from fusile.frontends.onnx.site import Site
-from fusile.frontends.onnx.subgraph import Subgraph, check_unrolled
 from fusile.ir.dims import Size
 from fusile.ir.guards import Guard
 from fusile.ir.shape import Shape, TupleShape
@@ -18,7 +18,7 @@ from fusile.ops.control import Scan
 
 def closed_scan(
     site: Site,
-    step: Callable[[Subgraph], Sequence[Value]],
+    step: Callable[[Subgraph[Site]], Sequence[Value]],
     states: Sequence[Value],
     scanned: Sequence[Value],
     graph: Graph | None = None,
@@ -109,7 +109,7 @@ def scan_batch(
     """In opset 8, axis 0 of all operands is a batch. Each of its members is scanned up to its own length."""
     _split(operands, num_scan_inputs, body)
 
-    def member(each: Subgraph) -> list[Value]:
+    def member(each: Subgraph[Site]) -> list[Value]:
         states, inputs = _split(each.inputs[: len(operands)], num_scan_inputs, body)
         longest = inputs[0].dims[0]
         [length] = [longest] if lengths is None else each.site.sizes(each.inputs[-1])

@@ -1,13 +1,14 @@
 """Operators that rearrange axes."""
 
 from collections.abc import Iterable
+from functools import partial
 from itertools import chain
 
-from fusile.builder.value import Value
+from fusile.builder.value import Value, from_sizes
 from fusile.errors import FusileError
 from fusile.frontends.onnx.registry import Ints, Sizes, imports
 from fusile.frontends.onnx.site import Site
-from fusile.ir.dims import Expr, Size, product
+from fusile.ir.dims import Size, exact_quotient, maximum, minimum, product
 from fusile.ir.guards import Guard
 from fusile.ir.shape import broadcast_dims, broadcast_guards
 
@@ -20,15 +21,21 @@ def identity(x: Value) -> Value:
 @imports("Reshape")
 def reshape(site: Site, x: Value, shape: Sizes, *, allowzero: int = 0) -> Value:
     dims = list(shape)
-    for axis, (wanted, present) in enumerate(zip(shape, x.dims, strict=False)):
-        if not allowzero and wanted == 0:
-            dims[axis] = present
-        elif not allowzero and isinstance(wanted, Expr) and not wanted.symbols <= x.shape.symbols:
-            site.assume(Guard(1, "<=", wanted))  # a zero would mean `present`
+    if not allowzero:
+        dims[: x.rank] = map(partial(_unless_zero, site), shape, x.dims)
     if -1 in dims and 0 in dims and 0 in x.dims:  # any size would fit; this is the one that symbols would give
         dims[dims.index(-1)] = product(filter(None, x.dims)) // -product(filter(None, dims))
     _assume_lengths(site, [dim for dim in dims if dim != -1])
     return x.reshape(*dims)
+
+
+def _unless_zero(site: Site, wanted: Size, present: Size) -> Size:
+    """A zero stands for the `present` size, even one that has been computed."""
+    if isinstance(wanted, int):
+        return wanted or present
+    if exact_quotient(present, wanted) is not None or site.guess(Guard(1, "<=", wanted)):
+        return wanted
+    return wanted + present * (1 - minimum(maximum(wanted, -wanted), 1))
 
 
 def _assume_lengths(site: Site, sizes: Iterable[Size]) -> None:
@@ -43,15 +50,16 @@ def flatten(x: Value, *, axis: int = 1) -> Value:
 
 
 @imports("Squeeze")
-def squeeze(site: Site, x: Value, axes: Ints | None = None) -> Value:
-    if axes is None:
-        axes = tuple(axis for axis, dim in enumerate(x.dims) if dim == 1)
-        for dim in x.dims:
-            if isinstance(dim, Expr):
-                site.assume(Guard(2, "<=", dim))
+def squeeze(site: Site, x: Value, axes: Ints = ()) -> Value:
+    """Empty axes are as good as none, as in ONNX Runtime."""
+    axes = tuple({x.axis(axis) for axis in axes} or (axis for axis, dim in enumerate(x.dims) if _is_one(site, dim)))
     for axis in axes:
         site.assume(Guard(x.dims[x.axis(axis)], "==", 1, f"axis {axis} has size {{}}, not {{}}"))
     return x.squeeze(*axes)
+
+
+def _is_one(site: Site, size: Size) -> bool:
+    return not site.guess(Guard(2, "<=", size)) and bool(site.constant(from_sizes(size).equals(1)))
 
 
 @imports("Unsqueeze")

@@ -57,6 +57,14 @@ class Geometry:
                 self.overhang[axis] = maximum(0, last * stride - slack)
             self.positions.append((slack + self.overhang[axis]) // stride + 1)
 
+    def keep_long_windows(self, site: Site) -> None:
+        """A pool counts its steps toward zero. So a window that overshoots by less than a stride still has a place."""
+        for axis, (size, span, stride) in enumerate(zip(self.spatial, self.spans, self.strides, strict=True)):
+            slack = self.before[axis] + size + self.after[axis] - span
+            if stride > 1 and not site.guess(Guard(0, "<=", slack, "the window is larger than the padded input")):
+                self.overhang[axis] = maximum(-slack, 0) % stride
+                self.positions[axis] = (slack + self.overhang[axis]) // stride + 1
+
     @property
     def pads(self) -> Dims:
         return (*self.before, *(pad + extra for pad, extra in zip(self.after, self.overhang, strict=True)))

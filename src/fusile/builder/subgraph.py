@@ -4,18 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import Generic, TypeVar
 
+from fusile.builder.context import Context
 from fusile.builder.value import Value, from_sizes
 from fusile.errors import FusileError
 from fusile.ir.dims import Dim, Symbol, symbols
 from fusile.ir.module import Instruction, Module, ancestors
 from fusile.ir.shape import CompoundShape, Shape
 
-if TYPE_CHECKING:
-    from fusile.frontends.onnx.site import Site
-
 MAX_UNROLLED = 256  # steps
+
+Inner = TypeVar("Inner", bound=Context)
 
 
 def check_unrolled(steps: int) -> None:
@@ -26,17 +26,17 @@ def check_unrolled(steps: int) -> None:
 
 
 @dataclass
-class Subgraph:
+class Subgraph(Generic[Inner]):
     """A closed module under construction. Its parameters are the `inputs`, and then one for each of `captures`."""
 
-    site: Site  # what is emitted or assumed through it goes into the body
+    site: Inner  # what is emitted or assumed through it goes into the body
     inputs: list[Value] = field(default_factory=list)
     captures: list[Value] = field(default_factory=list)
     _own_symbols: set[Symbol] = field(default_factory=set)
 
     @property
     def module(self) -> Module:
-        return self.site.scope.module
+        return self.site.workspace.module
 
     def add_input(self, shape: Shape) -> None:
         """An unnamed dimension becomes a symbol that each call of the body binds."""
@@ -62,7 +62,7 @@ class Subgraph:
 
     def finish(self, results: Iterable[Value]) -> list[Shape]:
         """Returns the results' shapes as seen from outside: unnamed where a size is known only within the body."""
-        self.site.scope.finish([self.site.emit(result) for result in results])
+        self.site.workspace.finish([self.site.emit(result) for result in results])
         own = self._own_symbols | {dim.symbol for at in self.module for dim in at.op.binds}
 
         def from_outside(shape: Shape) -> Shape:

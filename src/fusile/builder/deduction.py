@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from fusile.builder.tracking import TRACKED_ELEMENTS, TRACKED_TYPES, divide_toward_zero, track
+from fusile.builder.tracking import TRACKED_ELEMENTS, TRACKED_TYPES, divide_toward_zero, range_guards, track
 from fusile.ir.builtins import Literal
 from fusile.ir.dims import Size, ceil_divide, is_unwieldy, maximum, minimum, symbols, value_of
 from fusile.ir.dtypes import BOOL, FLOAT32, FLOAT64, Array, is_float
@@ -27,7 +27,7 @@ from fusile.ops.views import View
 # too little to reach an integer.
 _LIMIT = 2**23 - 1
 _MAX_ROUNDINGS = 2
-_ROOMY_SIZE = 2**16  # a guard must hold up to here, because each call that breaks it costs a compile
+ROOMY_SIZE = 2**16  # a guard must hold up to here, because each call that breaks it costs a compile
 
 
 @dataclass(frozen=True)
@@ -87,6 +87,7 @@ def deduce_sizes(root: Instruction) -> tuple[Array, list[Guard]] | None:
         contents = np.asarray(_contents(at, [known[operand] for operand in at.inputs], guards), object)
         if any(item is None or (isinstance(item, Ratio) and not _confine(item, guards)) for item in contents.flat):
             return None
+        guards += range_guards(contents.flat, at.dtype)
         known[at] = contents
     return (known[root], guards) if root in known else None
 
@@ -132,7 +133,7 @@ def _equal(a: Size, b: Size, guards: list[Guard]) -> bool | None:
 
 def _confine(ratio: Ratio, guards: list[Guard]) -> bool:
     """Adds the guards under which the float is as close to `ratio` as that claims. False if they are too tight."""
-    roomy = {symbol.name: int(min(_ROOMY_SIZE, symbol.bounds[1])) for symbol in symbols(ratio.numerator)}
+    roomy = {symbol.name: int(min(ROOMY_SIZE, symbol.bounds[1])) for symbol in symbols(ratio.numerator)}
     guards += [Guard(-_LIMIT, "<=", ratio.numerator), Guard(ratio.numerator, "<=", _LIMIT)]
     small = max(abs(value_of(ratio.numerator, roomy)), ratio.denominator) <= _LIMIT
     return small and not is_unwieldy(ratio.numerator) and ratio.roundings <= _MAX_ROUNDINGS

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from fusile.builder.tracking import track
 from fusile.ir.builtins import Literal
 from fusile.ir.dims import Size, all_static, polynomial, value_of
 from fusile.ir.dtypes import INT32, INT64, Array
@@ -62,5 +63,5 @@ def _known_sizes(instruction: Instruction) -> Array | None:
         case Instruction(Reshape(), [Instruction(Sizes(values))]) if not instruction.shape.dynamic:
             return np.array(values, object).reshape(all_static(instruction.dims))
         case Instruction(Convert(dtype), [x]) if dtype in (INT32, INT64):
-            return _known_sizes(x)
+            return None if (sizes := _known_sizes(x)) is None else track(instruction, [sizes])
     return None
