@@ -16,6 +16,7 @@ import onnx
 from fusile import FusileError
 from fusile.api import open_source
 from fusile.frontends.onnx import importer, reader  # noqa: F401 (loading `importer` fills IMPORTERS)
+from fusile.frontends.onnx.graph import CLASSICAL
 from fusile.frontends.onnx.registry import IMPORTERS, find_importer
 from fusile.ir.inputs import checked_inputs
 from fusile.ir.module import Module
@@ -31,6 +32,10 @@ MICROSOFT = "com.microsoft"
 NEWEST = onnx.defs.onnx_opset_version()
 
 Case = tuple[onnx.ModelProto, list | None]
+
+STUMP = """nodes_treeids = [0, 0, 0], nodes_nodeids = [0, 1, 2], nodes_modes = ["BRANCH_LEQ", "LEAF", "LEAF"],
+    nodes_featureids = [0, 0, 0], nodes_values = [0.0, 0.0, 0.0], nodes_truenodeids = [1, 0, 0],
+    nodes_falsenodeids = [2, 0, 0], {0}_treeids = [0], {0}_nodeids = [1], {0}_ids = [0], {0}_weights = [1.0]"""
 
 # Nodes for the operators that the onnx package does not test on their own: attributes, and inputs.
 SAMPLES = {
@@ -57,6 +62,21 @@ SAMPLES = {
     "SequenceErase": "seq(float[2])",
     "SequenceLength": "seq(float[2])",
     "SimplifiedLayerNormalization": "float[2,8] float[8]",
+    "ai.onnx.ml.CastMap": "map(int64,float)",
+    'ai.onnx.ml.CategoryMapper<cats_int64s = [1], cats_strings = ["a"]>': "string[2]",
+    "ai.onnx.ml.DictVectorizer<int64_vocabulary = [1]>": "map(int64,float)",
+    "ai.onnx.ml.FeatureVectorizer<inputdimensions = [2]>": "float[3,2]",
+    "ai.onnx.ml.Imputer<imputed_value_floats = [1.0]>": "float[3,2]",
+    "ai.onnx.ml.LinearClassifier<coefficients = [1.0, 2.0], classlabels_ints = [0, 1]>": "float[3,1]",
+    "ai.onnx.ml.LinearRegressor<coefficients = [1.0, 2.0]>": "float[3,2]",
+    "ai.onnx.ml.Normalizer": "float[3,2]",
+    "ai.onnx.ml.OneHotEncoder<cats_int64s = [1, 2]>": "int64[3]",
+    "ai.onnx.ml.SVMClassifier<coefficients = [1.0, 2.0], classlabels_ints = [0, 1]>": "float[3,1]",
+    "ai.onnx.ml.SVMRegressor<coefficients = [1.0, 2.0]>": "float[3,2]",
+    "ai.onnx.ml.Scaler<scale = [2.0]>": "float[3,2]",
+    f"ai.onnx.ml.TreeEnsembleClassifier<{STUMP.format('class')}, classlabels_int64s = [0, 1]>": "float[3,2]",
+    f"ai.onnx.ml.TreeEnsembleRegressor<{STUMP.format('target')}>": "float[3,2]",
+    "ai.onnx.ml.ZipMap<classlabels_int64s = [0, 1]>": "float[3,2]",
     "com.microsoft.Attention<num_heads = 2>": "float[1,3,8] float[8,24] float[24]",
     "com.microsoft.BiasGelu": "float[2,8] float[8]",
     "com.microsoft.DequantizeLinear": "uint8[2,8] float uint8",
@@ -101,8 +121,8 @@ SAMPLES = {
 INTRODUCTION = f"""\
 # Operators
 
-`make docs` generates this page from the code. It covers the default domain up to opset {NEWEST}, and `com.microsoft`.
-[ONNX support](onnx.md) has the limits, and the differences from ONNX Runtime.
+`make docs` generates this page from the code. It covers the default domain up to opset {NEWEST}, `ai.onnx.ml` and
+`com.microsoft`. [ONNX support](onnx.md) has the limits, and the differences from ONNX Runtime.
 
 The last column tells how the `cpu` target runs the onnx package's tests of the operator, or a sample node:
 
@@ -144,7 +164,7 @@ def cases() -> Iterator[Case]:
     for node, types in SAMPLES.items():
         inputs = {f"x{index}": declared for index, declared in enumerate(types.split())}
         signature = ", ".join(f"{declared} {name}" for name, declared in inputs.items())
-        header = f'<ir_version: 10, opset_import: ["": {NEWEST}, "{MICROSOFT}": 1]>'
+        header = f'<ir_version: 10, opset_import: ["": {NEWEST}, "{MICROSOFT}": 1, "{CLASSICAL}": 4]>'
         model = onnx.parser.parse_model(f"{header} g ({signature}) => (y) {{ y = {node}({', '.join(inputs)}) }}")
         if "MatMulNBits" in node:  # its weights must be constant
             model.graph.initializer.append(onnx.numpy_helper.from_array(np.ones((1, 1, 8), np.uint8), "x1"))

@@ -4,6 +4,7 @@ import numpy as np
 import onnx
 import onnx.parser
 import onnxruntime
+import pytest
 
 import fusile
 
@@ -31,6 +32,8 @@ def node_model(kind, feeds, weights=None, *, inputs=None, outputs=1, opset=21, d
     initializers = [onnx.numpy_helper.from_array(np.asarray(data), name) for name, data in weights.items()]
     graph = onnx.helper.make_graph([node], "g", declared, [onnx.ValueInfoProto(name=y) for y in results], initializers)
     opsets = [onnx.helper.make_opsetid("", opset), onnx.helper.make_opsetid("com.microsoft", 1)]
+    if domain == "ai.onnx.ml":
+        opsets = [onnx.helper.make_opsetid("", 21), onnx.helper.make_opsetid(domain, opset)]
     return onnx.helper.make_model(graph, opset_imports=opsets, ir_version=10)
 
 
@@ -55,6 +58,9 @@ def assert_same(actual, expected, tolerance=1e-5, floor=None):
         assert len(actual) == len(expected)
         for pair in zip(actual, expected, strict=True):
             assert_same(*pair, tolerance, floor)
+        return
+    if isinstance(expected, dict):
+        assert actual == pytest.approx(expected, abs=tolerance)
         return
     assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
     if "float" not in expected.dtype.name:

@@ -11,7 +11,7 @@ import fusile.backend
 EXCLUDED = {
     "^test_(adagrad|adam|gradient|(nesterov_)?momentum|batchnorm.*training_mode)_": "training",
     "^test_image_decoder_": "decoding images is left to the caller",
-    "^test_(ai_onnx_ml_|flexattention(?!.*_expanded))": "operators of other domains",
+    "^test_flexattention(?!.*_expanded)": "a preview",
     "^test_(bernoulli|random|training_dropout(?!_zero_ratio))": "the expected values come from NumPy's random stream",
     "^test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": (
         "it has no pads, yet expects the overhang of ceil_mode to count as padding; ONNX Runtime fails it too"

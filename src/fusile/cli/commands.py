@@ -53,8 +53,11 @@ def run(job: Job, output: str | None, whole: bool, as_json: bool) -> None:
 
 
 def _preview(value: Any) -> dict[str, Any]:
+    if isinstance(value, dict):
+        return {"shape": f"map of {len(value)}", "first": [f"{k}={v}" for k, v in value.items()][:_PREVIEWED]}
     if not isinstance(value, np.ndarray):
-        return {"shape": "none" if value is None else f"sequence of {len(value)}", "first": []}
+        first = _preview(value[0])["first"] if value and isinstance(value[0], dict) else []
+        return {"shape": "none" if value is None else f"sequence of {len(value)}", "first": first}
     return {"shape": str(Shape.of(value)), "first": [str(item) for item in value.flat[:_PREVIEWED]]}
 
 

@@ -139,6 +139,8 @@ def _unshared(result: Any, operands: Sequence[Any]) -> Any:
 
 
 def fresh_copy(value: Any) -> Any:
+    if type(value) is dict:
+        return value.copy()
     if isinstance(value, list | tuple):
         return [fresh_copy(item) for item in value]
     return None if value is None else np.array(value, order="C")

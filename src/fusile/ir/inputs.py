@@ -9,7 +9,7 @@ from fusile.errors import FusileError
 from fusile.ir.dims import Dim, Size, symbols, value_of
 from fusile.ir.dtypes import STRING, Array, DType, is_float, is_integer
 from fusile.ir.guards import WrongGuess
-from fusile.ir.shape import OptionalShape, SequenceShape, Shape, TupleShape
+from fusile.ir.shape import MapShape, OptionalShape, SequenceShape, Shape, TupleShape
 
 
 class TensorInfo(NamedTuple):
@@ -61,6 +61,8 @@ def _checked(name: str, shape: Shape, value: Any) -> Any:
         if not isinstance(value, list | tuple):
             raise FusileError(f"Input {name!r} is a sequence, so it takes a list of arrays.")
         return [_checked(name, shape.parts[0], item) for item in value]
+    if isinstance(shape, MapShape):
+        return _checked_map(name, shape, value)
     array = (
         value if isinstance(value, DeviceArray) and value.dtype == shape.dtype else _converted(name, shape.dtype, value)
     )
@@ -73,6 +75,18 @@ def _checked(name: str, shape: Shape, value: Any) -> Any:
                     f"Input {name!r} has shape {list(array.shape)}, but axis {axis} of {shape} must be {wanted}."
                 )
     return array
+
+
+def _checked_map(name: str, shape: MapShape, value: Any) -> dict[Any, Any]:
+    if not isinstance(value, Mapping):
+        raise FusileError(f"Input {name!r} is a map, so it takes a dict, not a {type(value).__name__}.")
+    keys, values = (
+        _converted(name, part.dtype, np.fromiter(items, STRING) if part.dtype == STRING else items)
+        for part, items in zip(shape.parts, (list(value), list(value.values())), strict=True)
+    )
+    if values.ndim != 1 or keys.ndim != 1:
+        raise FusileError(f"Input {name!r} is {shape}, so each key and each value is a single one.")
+    return dict(zip(keys.tolist(), values.tolist(), strict=True))
 
 
 def _unmet(size: int, dim: Size) -> str | None:

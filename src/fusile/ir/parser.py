@@ -20,14 +20,14 @@ from fusile.ir.guards import Guard
 from fusile.ir.inputs import UnrankedShape
 from fusile.ir.module import Instruction, Module
 from fusile.ir.op import make_op
-from fusile.ir.shape import OptionalShape, SequenceShape, Shape, TupleShape, as_sizes
+from fusile.ir.shape import MapShape, OptionalShape, SequenceShape, Shape, TupleShape, as_sizes
 
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "Dim": Dim,
     "min": minimum,
     "max": maximum,
     "literal": Literal,
-    **{kind.__name__: kind for kind in (TupleShape, SequenceShape, OptionalShape)},
+    **{kind.__name__: kind for kind in (TupleShape, SequenceShape, OptionalShape, MapShape)},
 }
 _ARITHMETIC: dict[type[ast.operator], Callable[[Any, Any], Any]] = {
     ast.Add: operator.add,

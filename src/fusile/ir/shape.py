@@ -255,6 +255,10 @@ class SequenceShape(CompoundShape):
     """A list of any length. Its one part describes the items, with unnamed `Dim`s where they may differ."""
 
 
+class MapShape(CompoundShape):
+    """A dict of Python's own numbers and strings. Its parts are scalars, for the types of the keys and the values."""
+
+
 class OptionalShape(CompoundShape):
     """None, or a value of its one part."""
 

@@ -82,6 +82,8 @@ def seen_in(inputs: Sequence[TensorInfo], values: Sequence[Any], split_names: bo
 
 
 def _ranked(shape: Shape, value: Any) -> Shape:
+    if is_ranked(shape):
+        return shape
     if isinstance(shape, SequenceShape):
         one_rank = len({item.ndim for item in value or ()}) == 1
         return SequenceShape(_ranked(shape.parts[0], value[0])) if one_rank else shape

@@ -24,7 +24,7 @@ from fusile.ir.guards import Guard
 from fusile.ir.inputs import TensorInfo, UnrankedShape
 from fusile.ir.module import Instruction, Module, Origin
 from fusile.ir.op import FACTORIES, Op, all_factories, make_op
-from fusile.ir.shape import OptionalShape, SequenceShape, Shape, TupleShape
+from fusile.ir.shape import MapShape, OptionalShape, SequenceShape, Shape, TupleShape
 from fusile.ops.custom import Custom
 from fusile.storage.archive import Archive, Writer
 
@@ -43,7 +43,12 @@ _STRUCTURES: dict[type, tuple[str, Sequence[str]]] = {
     Guard: ("guard", ["left", "relation", "right", "complaint", "source"]),
     Origin: ("origin", ["kind", "name"]),
 }
-_COMPOUNDS: dict[type, str] = {TupleShape: "tuple shape", SequenceShape: "sequence", OptionalShape: "optional"}
+_COMPOUNDS: dict[type, str] = {
+    TupleShape: "tuple shape",
+    SequenceShape: "sequence",
+    OptionalShape: "optional",
+    MapShape: "map",
+}
 
 
 def write_section(writer: Writer, name: str, value: Any, *, lowered: bool = False) -> None:

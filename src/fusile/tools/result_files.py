@@ -19,7 +19,7 @@ Named = Sequence[tuple[TensorInfo, Any]]
 
 def _npy(value: Any) -> bytes:
     if not isinstance(value, np.ndarray):
-        raise FusileError("Sequences and optionals cannot be written to a NumPy file. Use .json or .pb.")
+        raise FusileError("Sequences, maps and optionals cannot be written to a NumPy file. Use .json or .pb.")
     np.save(file := io.BytesIO(), value.astype(str) if value.dtype == STRING else value)
     return file.getvalue()
 

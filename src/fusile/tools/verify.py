@@ -27,6 +27,13 @@ def relative_error(actual: Any, expected: Any) -> float:
     if isinstance(expected, list | tuple):
         alike = isinstance(actual, list | tuple) and len(actual) == len(expected)
         return max(map(relative_error, actual, expected), default=0.0) if alike else math.inf
+    if isinstance(expected, dict):
+        alike = isinstance(actual, dict) and actual.keys() == expected.keys()
+        return (
+            relative_error(np.array([actual[key] for key in expected]), np.array([*expected.values()]))
+            if alike
+            else math.inf
+        )
     if actual is None or expected is None:
         return 0.0 if actual is expected else math.inf
     actual, expected = np.asarray(actual), np.asarray(expected)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from fusile.ir.dims import Dim, Size
-from fusile.ir.shape import OptionalShape, SequenceShape, Shape
+from fusile.ir.shape import MapShape, OptionalShape, SequenceShape, Shape
 
 _ELEMENT_NAMES = {"float32": "float", "float64": "double", "object": "string"}
 
@@ -34,7 +34,13 @@ def node_arg(name: str, shape: Shape) -> NodeArg:
 def type_name(shape: Shape) -> str:
     if isinstance(shape, SequenceShape | OptionalShape):
         return f"{'seq' if isinstance(shape, SequenceShape) else 'optional'}({type_name(shape.parts[0])})"
-    return f"tensor({_ELEMENT_NAMES.get(shape.dtype.name, shape.dtype.name.replace('_', ''))})"
+    if isinstance(shape, MapShape):
+        return f"map({_element_name(shape.parts[0])},{type_name(shape.parts[1])})"
+    return f"tensor({_element_name(shape)})"
+
+
+def _element_name(shape: Shape) -> str:
+    return _ELEMENT_NAMES.get(shape.dtype.name, shape.dtype.name.replace("_", ""))
 
 
 def _size_name(size: Size) -> int | str | None:

@@ -12,6 +12,8 @@ from fusile.ir.inputs import TensorInfo
 from fusile.ir.lazy import cached_property
 from fusile.ir.module import Origin
 
+CLASSICAL = "ai.onnx.ml"  # in this domain, attributes that are lists are arrays
+
 
 @dataclass(frozen=True)
 class AttributeReference:

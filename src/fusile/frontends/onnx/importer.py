@@ -75,7 +75,9 @@ def unsupported_operators(model: Model) -> list[str]:
 
 
 def _takes_containers(kind: str) -> bool:
-    return kind in ("Identity", "Loop") or "Sequence" in kind or kind.startswith("Optional")
+    return (
+        kind in ("Identity", "Loop", "CastMap", "DictVectorizer") or "Sequence" in kind or kind.startswith("Optional")
+    )
 
 
 def _custom_name(node: Node) -> str | None:

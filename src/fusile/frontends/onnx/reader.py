@@ -15,13 +15,13 @@ from google.protobuf.message import EncodeError
 
 from fusile.errors import FusileError, MissingCompanion
 from fusile.frontends.onnx.files import load_model
-from fusile.frontends.onnx.graph import AttributeReference, Function, Graph, Model, Node
+from fusile.frontends.onnx.graph import CLASSICAL, AttributeReference, Function, Graph, Model, Node
 from fusile.frontends.onnx.limits import check_depth
 from fusile.frontends.onnx.wire import LFS_POINTER
 from fusile.ir.dims import Dim, Size
 from fusile.ir.dtypes import STRING, Array, DType, as_dtype, is_float, is_integer
 from fusile.ir.inputs import TensorInfo, UnrankedShape
-from fusile.ir.shape import OptionalShape, SequenceShape, Shape
+from fusile.ir.shape import MapShape, OptionalShape, SequenceShape, Shape
 
 _UNKNOWN_SIZES = ("", "?", "-1", "None")
 _OVERRIDABLE_SINCE = 4  # before this IR version, every weight had to be listed as an input
@@ -119,6 +119,9 @@ def _shape(declared: onnx.TypeProto, contained: bool = False) -> Shape:
         return SequenceShape(_shape(declared.sequence_type.elem_type, contained=True))
     if declared.HasField("optional_type"):
         return OptionalShape(_shape(declared.optional_type.elem_type, contained=True))
+    if declared.HasField("map_type"):
+        values = _shape(declared.map_type.value_type)
+        return MapShape(Shape(element_type(declared.map_type.key_type)), Shape(values.dtype))
     tensor = declared.tensor_type
     dtype = element_type(tensor.elem_type) if tensor.elem_type else STRING
     dims = [Dim() if contained and isinstance(size, Dim) else size for size in map(_size, tensor.shape.dim)]
@@ -136,8 +139,8 @@ class _Reader:
         if not proto.HasField("graph") or not proto.opset_import:
             raise FusileError(f"{subject} is truncated, empty or not an ONNX file: it lacks a graph or an opset.")
         for declared in proto.graph.input:
-            if declared.type.WhichOneof("value") in ("map_type", "sparse_tensor_type"):
-                raise FusileError(f"Input {declared.name!r} is a map or a sparse tensor, which Fusile does not take.")
+            if declared.type.WhichOneof("value") == "sparse_tensor_type":
+                raise FusileError(f"Input {declared.name!r} is a sparse tensor, which Fusile does not take.")
         functions = {(_domain(each.domain), each.name, each.overload): self.function(each) for each in proto.functions}
         metadata = {entry.key: entry.value for entry in proto.metadata_props}
         opsets = {"com.microsoft": 1, **_opsets(proto.opset_import)}  # ONNX Runtime's optimizer may not import it
@@ -168,7 +171,8 @@ class _Reader:
         )
 
     def node(self, proto: onnx.NodeProto) -> Node:
-        attributes = {attribute.name: self.attribute(attribute) for attribute in proto.attribute}
+        read = self.table if proto.domain == CLASSICAL else self.attribute
+        attributes = {attribute.name: read(attribute) for attribute in proto.attribute}
         inputs, outputs = tuple(proto.input), tuple(proto.output)
         _check_names(proto.domain, proto.op_type, proto.name, proto.overload, *inputs, *outputs, *attributes)
         return Node(_domain(proto.domain), proto.op_type, proto.name, inputs, outputs, attributes, proto.overload)
@@ -177,6 +181,15 @@ class _Reader:
         if proto.ref_attr_name:
             return AttributeReference(proto.ref_attr_name)
         return self.plain(onnx.helper.get_attribute_value(proto))
+
+    def table(self, proto: onnx.AttributeProto) -> Any:
+        """A list as an array, since a forest's have millions of items."""
+        for items, dtype in ((proto.ints, np.int64), (proto.floats, np.float32)):
+            if items:
+                return np.array(items, dtype)
+        if proto.strings:
+            return np.fromiter(map(cache(self.plain), proto.strings), STRING)
+        return self.attribute(proto)
 
     def plain(self, value: Any) -> Any:
         match value:

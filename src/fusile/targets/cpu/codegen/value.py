@@ -221,6 +221,10 @@ class Value:
         lanes = self.lanes * self.dtype.itemsize // dtype.itemsize
         return self._make(f"bitcast {self} to {type_name(dtype, lanes)}", dtype, lanes)
 
+    def as_bits(self) -> Value:
+        """A mask of 8, 16, 32 or 64 lanes as an unsigned integer, with the first lane lowest."""
+        return self._make(f"bitcast {self} to i{self.lanes}", np.dtype(f"u{self.lanes // 8}"), 1)
+
     def lane(self, index: int) -> Value:
         return self if self.lanes == 1 else self._make(f"extractelement {self}, i32 {index}", lanes=1)
 

@@ -13,6 +13,7 @@ from fusile.targets.cpu.codegen.isa import Isa
 from fusile.targets.cpu.codegen.pointer import NATIVE_TYPES
 from fusile.targets.cpu.kernels.writing import has_kernel
 from fusile.targets.cpu.passes.fuse_attention import fuse_attention
+from fusile.targets.cpu.passes.pack_forests import pack_forests
 from fusile.targets.cpu.passes.pack_quantized import pack_quantized
 from fusile.targets.cpu.passes.pack_weights import pack_weights, widen_sums
 from fusile.targets.cpu.passes.requantize import merge_scales, round_to_bytes, skip_unstored_bytes
@@ -39,6 +40,7 @@ def cpu_passes(options: Options, isa: Isa, threads: int, choose: Planner) -> lis
         passes.merge_products,
         *((*narrowing, widen_sums) if (narrowing := options.precision_passes()) else ()),
         merge_scales,
+        partial(pack_forests, isa=isa, threads=threads),
         passes.choose_layouts,
         partial(pack_quantized, isa=isa, threads=threads, choose=choose),
         partial(pack_weights, isa=isa, threads=threads, choose=choose),
