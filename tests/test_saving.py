@@ -16,11 +16,11 @@ import pytest
 
 import fusile
 from fusile import Dim, FusileError
+from fusile.ir.inputs import TensorInfo
 from fusile.storage import archive, saved
 from fusile.storage.archive import Writer
 from fusile.targets import cpu
 from fusile.targets.cpu.codegen.isa import host_isa
-from fusile.ir.inputs import TensorInfo
 from fusile.tools import result_files
 from tests.networks import NETWORKS
 from tests.oracle import assert_same, parse_model

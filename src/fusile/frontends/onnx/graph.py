@@ -13,6 +13,7 @@ from fusile.ir.lazy import cached_property
 from fusile.ir.module import Origin
 
 CLASSICAL = "ai.onnx.ml"  # in this domain, attributes that are lists are arrays
+MICROSOFT = "com.microsoft"
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,8 @@ serves the opsets before and after an attribute became an input. The annotation 
     Constant  likewise, as an array of any type
     int       likewise, as one number; so is float
 
-A first parameter of type `Site` receives the node's context.
+A first parameter of type `Site` or `Context` receives the node's context. A function of `builder/` whose signature
+happens to be the schema is registered as it is.
 """
 
 import inspect
@@ -20,6 +21,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, TypeVar
 
+from fusile.builder.context import Context
 from fusile.builder.value import Value, constant
 from fusile.errors import FusileError
 from fusile.frontends.onnx.site import Site
@@ -67,7 +69,7 @@ class Importer:
             kind = _without_none(parameter.annotation)
             if name in attributes and kind is not Value:
                 check_attribute(name, attributes[name], parameter.annotation)
-            if kind is Site:
+            if kind in (Site, Context):
                 positional.append(site)
             elif parameter.kind is parameter.VAR_POSITIONAL:
                 if parameter.annotation is Value and None in waiting:

@@ -4,14 +4,13 @@ from typing import Any
 
 import numpy as np
 
-from fusile.builder.value import Value, apply, constant, from_sizes, iota, where
+from fusile.builder.shapes import arange
+from fusile.builder.value import Value, constant, from_sizes, iota
 from fusile.errors import FusileError
 from fusile.frontends.onnx.reader import element_type, stash_dtype
 from fusile.frontends.onnx.registry import Sizes, imports
 from fusile.frontends.onnx.site import Site
-from fusile.ir.dims import Size, ceil_divide, maximum
-from fusile.ir.dtypes import FLOAT32, FLOAT64, INT64, STRING, Array, DType, is_integer, working_type
-from fusile.ops.pointwise import Ceil
+from fusile.ir.dtypes import FLOAT32, INT64, STRING, Array, DType, working_type
 
 
 @imports("Constant")
@@ -48,21 +47,6 @@ def eye_like(x: Value, *, dtype: int = 0, k: int = 0) -> Value:
 
 @imports("Range")
 def range_(site: Site, start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> Value:
-    if delta.data is not None and not delta.data.all():
-        raise FusileError("its step cannot be 0")
     dtype = start.dtype
     wide = dtype if working_type(dtype) == dtype else stash_dtype(stash_type)
-    start, limit, delta = (x.reshape().astype(wide) for x in (start, limit, delta))
-    return (iota(_range_length(site, start, limit, delta)).astype(wide) * delta + start).astype(dtype)
-
-
-def _range_length(site: Site, start: Value, limit: Value, delta: Value) -> Size:
-    if start.sizes is not None and limit.sizes is not None and delta.data is not None:
-        step, distance = int(delta.data), limit.sizes.item() - start.sizes.item()
-        return maximum(0, ceil_divide(distance if step > 0 else -distance, abs(step)))
-    if is_integer(start.dtype):
-        start, limit, delta = (x.astype(INT64) for x in (start, limit, delta))  # the span may not fit their type
-        count = (where(delta < 0, start - limit, limit - start) + abs(delta) - 1) / abs(delta)
-    else:
-        count = apply(Ceil(), (limit - start).astype(FLOAT64) / delta.astype(FLOAT64))
-    return site.sizes(count.at_least(0).astype(INT64))[0]
+    return arange(site, *(x.reshape().astype(wide) for x in (start, limit, delta))).astype(dtype)

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate, pairwise
 
+from fusile.builder.indexing import join
 from fusile.builder.subgraph import MAX_UNROLLED, check_unrolled
 from fusile.builder.value import Value, apply, constant
 from fusile.errors import FusileError
 from fusile.frontends.onnx.graph import Graph
-from fusile.frontends.onnx.operators.indexing import concat_
 from fusile.frontends.onnx.registry import imports
 from fusile.frontends.onnx.site import Site
 from fusile.ir.dims import Dim, Size
@@ -152,7 +152,7 @@ def _edges(site: Site, size: Size, lengths: Value) -> list[Size] | None:
 @imports("ConcatFromSequence")
 def concat_from_sequence(site: Site, sequence: Value, *, axis: int, new_axis: int = 0) -> Value:
     if isinstance(sequence, Listed) and sequence.items:
-        return concat_(site, *(item.unsqueeze(axis) if new_axis else item for item in sequence.items), axis=axis)
+        return join(site, [item.unsqueeze(axis) if new_axis else item for item in sequence.items], axis)
     item = _item_shape(site, _sequence(sequence), constant(0, INT64))
     axis = normalize_axis(axis, item.rank + bool(new_axis))
     result = Shape(item.dtype, [*item.dims[:axis], Dim(), *item.dims[axis + (not new_axis) :]])

@@ -1,6 +1,6 @@
 """Operators of the default domain that ONNX no longer has, and ONNX Runtime still runs."""
 
-from fusile.builder.precision import widened
+from fusile.builder.precision import computed_wide
 from fusile.builder.value import Value, apply, constant
 from fusile.errors import FusileError
 from fusile.frontends.onnx.registry import Ints, import_as, imports
@@ -11,7 +11,7 @@ from fusile.ops.pointwise import Tanh
 
 
 @imports("Affine")
-@widened
+@computed_wide
 def affine(x: Value, *, alpha: float = 1, beta: float = 0) -> Value:
     return alpha * x + beta
 
@@ -22,7 +22,7 @@ def scale_(x: Value, *, scale: float = 1) -> Value:
 
 
 @imports("ScaledTanh")
-@widened
+@computed_wide
 def scaled_tanh(x: Value, *, alpha: float = 1, beta: float = 1) -> Value:
     return alpha * apply(Tanh(), beta * x)
 

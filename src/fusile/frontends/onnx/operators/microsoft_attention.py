@@ -1,11 +1,9 @@
-"""ONNX Runtime's attention operators, on the core that ONNX's own one uses."""
+"""ONNX Runtime's attention operators."""
 
 import math
-from itertools import accumulate, pairwise
 
-from fusile.builder.value import Value, apply, concat, from_sizes, iota, where
-from fusile.errors import FusileError
-from fusile.frontends.onnx.operators.attention import (
+from fusile.builder.activations import softmax
+from fusile.builder.attention import (
     capped,
     extend_cache,
     guarded_softmax,
@@ -15,34 +13,28 @@ from fusile.frontends.onnx.operators.attention import (
     per_batch,
     rotate,
     scaled_scores,
-    softmax,
+    softmax_with_sink,
     split_heads,
     within_window,
+    write_cache,
 )
-from fusile.frontends.onnx.operators.microsoft_layers import MICROSOFT
-from fusile.frontends.onnx.operators.normalization import rms_normalization, widened
-from fusile.frontends.onnx.operators.padding import pad_axis
+from fusile.builder.indexing import split, unstack
+from fusile.builder.normalization import rms_normalization
+from fusile.builder.precision import widened
+from fusile.builder.value import Value, concat, from_sizes, iota, where
+from fusile.errors import FusileError
+from fusile.frontends.onnx.graph import MICROSOFT
 from fusile.frontends.onnx.registry import Ints, imports
 from fusile.frontends.onnx.site import Site
-from fusile.ir.dims import Size, at_most, maximum
+from fusile.ir.dims import Size, at_most
 from fusile.ir.dtypes import INT64
 from fusile.ir.guards import Guard
-from fusile.ops.scatter import Scatter
 
 
 def _refuse(**features: object) -> None:
     """Each of these inputs and attributes must be absent or zero."""
     if used := [name for name, given in features.items() if given]:
         raise FusileError(f"Fusile does not support its {' and '.join(used)}")
-
-
-def _split(x: Value, axis: int, *lengths: Size) -> list[Value]:
-    return [x.slice(axis, start, end) for start, end in pairwise(accumulate([0, *lengths]))]
-
-
-def _unstack(x: Value, axis: int, count: int) -> list[Value]:
-    x = x.reshape(*x.dims[:axis], count, *x.dims[axis + 1 :])
-    return [part.squeeze(axis) for part in _split(x, axis, *[1] * count)]
 
 
 def _unpadded(site: Site, mask: Value, scores: Value) -> Value:
@@ -52,7 +44,7 @@ def _unpadded(site: Site, mask: Value, scores: Value) -> Value:
         # Guesses that there are only ends. A call that proves this wrong comes back here with fixed sizes.
         entries = 2 if mask.dims[0] == 2 * batch else 1
         site.assume(Guard(mask.dims[0], "==", entries * batch, "a mask of {} numbers is not supported for {} entries"))
-        ends, *starts = _split(mask, 0, *[batch] * entries)
+        ends, *starts = split(mask, 0, *[batch] * entries)
         before_end = iota(keys) < per_batch(ends)
         return before_end & (iota(keys) >= per_batch(starts[0])) if starts else before_end
     if mask.rank == 4:  # made for the longest sequence
@@ -101,9 +93,9 @@ def projected_attention(
     projected = x @ weights if bias is None else x @ weights + bias
     widths = qkv_hidden_sizes or [weights.dims[-1] // 3] * 3
     site.assume(Guard(sum(widths), "==", weights.dims[-1], "queries, keys and values take {} columns, not {}"))
-    query, key, value = (split_heads(part, num_heads) for part in _split(projected, 2, *widths))
+    query, key, value = (split_heads(part, num_heads) for part in split(projected, 2, *widths))
     if past is not None:
-        key, value = extend_cache(key, value, *_unstack(past, 0, 2))
+        key, value = extend_cache(key, value, *unstack(past, 0, 2))
     scores = scaled_scores(query, key, scale or None)
     scores = _padded_scores(site, scores, mask, attention_bias, mask_filter_value)
     scores = _unidirectional(scores, query.dims[2]) if unidirectional else scores
@@ -134,11 +126,11 @@ def multi_head_attention(
     parts = [part for part in (query, key, value) if part is not None]
     if parts[-1].rank == 5:  # [batch, sequence, heads, parts, width]
         *outer, heads, _, width = (packed := parts.pop()).dims
-        parts += [part.reshape(*outer, heads * width) for part in _unstack(packed, 3, 3 - len(parts))]
+        parts += [part.reshape(*outer, heads * width) for part in unstack(packed, 3, 3 - len(parts))]
     if len(parts) != 3:
         raise FusileError("it needs queries, keys and values")
     if bias is not None:  # keys and values that come with heads are a cache, to which it has been added
-        biases = _split(bias, 0, *(part.dims[2] if part.rank == 3 else num_heads * part.dims[3] for part in parts))
+        biases = split(bias, 0, *(part.dims[2] if part.rank == 3 else num_heads * part.dims[3] for part in parts))
         parts = [part + own if part.rank == 3 else part for part, own in zip(parts, biases, strict=True)]
     query, key, value = (split_heads(part, num_heads) for part in parts)
     new_keys = key.dims[2]
@@ -195,12 +187,12 @@ def group_query_attention(
         raise FusileError("it needs seqlens_k and total_sequence_length")
     if key is None or value is None:
         packed = split_heads(query, num_heads + 2 * kv_num_heads)
-        query, key, value = _split(packed, 1, num_heads, kv_num_heads, kv_num_heads)
+        query, key, value = split(packed, 1, num_heads, kv_num_heads, kv_num_heads)
     query, key, value = split_heads(query, num_heads), split_heads(key, kv_num_heads), split_heads(value, kv_num_heads)
     if q_norm_weight is not None:
-        query, _ = rms_normalization(query, q_norm_weight, epsilon=q_norm_epsilon or qk_norm_epsilon)
+        query, _ = rms_normalization(query, q_norm_weight, -1, q_norm_epsilon or qk_norm_epsilon)
     if k_norm_weight is not None:
-        key, _ = rms_normalization(key, k_norm_weight, epsilon=k_norm_epsilon or qk_norm_epsilon)
+        key, _ = rms_normalization(key, k_norm_weight, -1, k_norm_epsilon or qk_norm_epsilon)
 
     new, [total] = query.dims[2], site.sizes(total_length)
     site.assume(Guard(key.dims[2], "==", new, "it has {} new keys for {} queries"))
@@ -219,7 +211,7 @@ def group_query_attention(
         cos, sin = cos.gather(positions), sin.gather(positions)
         query, key = (rotate(part, cos, sin, rotary_interleaved) for part in (query, key))
 
-    key, value = _written(past_key, key, starts, total), _written(past_value, value, starts, total)
+    key, value = write_cache(past_key, key, starts, total), write_cache(past_value, value, starts, total)
 
     scores = capped(scaled_scores(query, key.slice(2, 0, total), scale or None), softcap)
     scores = scores if attention_bias is None else scores + widened(attention_bias).slice(3, 0, total)
@@ -229,29 +221,10 @@ def group_query_attention(
         probabilities = guarded_softmax(visible)
     else:
         sink = visible.like(0) if head_sink is None else widened(head_sink).unsqueeze(1, 2)
-        probabilities = _softmax_with_sink(visible, sink)
+        probabilities = softmax_with_sink(visible, sink)
     y = merge_heads(mix_values(probabilities, value.slice(2, 0, total)))
     stage = where(visible.equals(-math.inf), 0, scores) if qk_output == 1 else probabilities
     return [y, key, value, stage.astype(y.dtype)]
-
-
-def _written(past: Value | None, new: Value, starts: Value, total: Size) -> Value:
-    """A cache of `total` rows at least. Each entry has its past rows up to its start, then the new ones, then zeros."""
-    batch, heads, count, width = new.dims
-    if past is None:
-        cache = new.like(0).broadcast(batch, heads, total, width)
-    else:
-        kept = where(iota(past.dims[2]).unsqueeze(1) < starts, past, 0)
-        cache = pad_axis(kept, 2, 0, maximum(total - past.dims[2], 0))
-    rows = starts.squeeze(1) + iota(count)
-    return apply(Scatter(), cache, new, iota(batch).unsqueeze(1, 2), iota(heads).unsqueeze(1), rows)
-
-
-def _softmax_with_sink(scores: Value, sink: Value) -> Value:
-    """The sink is one more score in each row, whose share goes to no value."""
-    largest = scores.max(3).at_least(sink)
-    powers = (scores - largest).exp()
-    return powers / (powers.sum(3) + (sink - largest).exp())
 
 
 @imports("RotaryEmbedding", domain=MICROSOFT)

@@ -1,15 +1,14 @@
 """The fused layers that ONNX Runtime's optimizers write into transformers, taken apart again."""
 
-from fusile.builder.value import Value, apply, constant, iota
+from fusile.builder.activations import gelu, swish
+from fusile.builder.linear import matmul
+from fusile.builder.normalization import layer_normalization, rms_normalization
+from fusile.builder.precision import widened
+from fusile.builder.value import Value, constant, iota
 from fusile.errors import FusileError
-from fusile.frontends.onnx.operators.activations import gelu
-from fusile.frontends.onnx.operators.linear import matmul
-from fusile.frontends.onnx.operators.normalization import layer_normalization, rms_normalization, widened
+from fusile.frontends.onnx.graph import MICROSOFT
 from fusile.frontends.onnx.registry import imports
 from fusile.ir.dtypes import INT32
-from fusile.ops.pointwise import Sigmoid
-
-MICROSOFT = "com.microsoft"
 
 
 def _plus(x: Value, *terms: Value | None) -> Value:
@@ -29,8 +28,7 @@ def fast_gelu(x: Value, bias: Value | None = None) -> Value:
 
 @imports("QuickGelu", domain=MICROSOFT)
 def quick_gelu(x: Value, *, alpha: float = 1.702) -> Value:
-    wide = widened(x)
-    return (wide * apply(Sigmoid(), wide * alpha)).astype(x.dtype)
+    return swish(x, alpha=alpha)
 
 
 @imports("FusedMatMul", domain=MICROSOFT)
@@ -56,7 +54,7 @@ def skip_layer_normalization(
     x: Value, skip: Value, gamma: Value, beta: Value | None = None, bias: Value | None = None, *, epsilon: float = 1e-12
 ) -> list[Value]:
     total = _plus(x, bias, skip)
-    return [*layer_normalization(total, gamma, beta, epsilon=epsilon), total.astype(x.dtype)]
+    return [*layer_normalization(total, gamma, beta, -1, epsilon), total.astype(x.dtype)]
 
 
 @imports("SkipSimplifiedLayerNormalization", domain=MICROSOFT)
@@ -64,7 +62,7 @@ def skip_rms_normalization(
     x: Value, skip: Value, gamma: Value, bias: Value | None = None, *, epsilon: float = 1e-12
 ) -> list[Value]:
     total = _plus(x, bias, skip)
-    y, inverse_deviation = rms_normalization(total, gamma, epsilon=epsilon)
+    y, inverse_deviation = rms_normalization(total, gamma, -1, epsilon)
     mean = inverse_deviation.like(0).broadcast(*inverse_deviation.dims)
     return [y, mean, inverse_deviation, total.astype(x.dtype)]
 
@@ -93,4 +91,4 @@ def embed_layer_normalization(
         segments.gather(segment_ids) if segments and segment_ids else None,
     )
     counts = constant(0, INT32).broadcast(batch) if mask is None else mask.equals(1).astype(INT32).sum(1).squeeze(1)
-    return [layer_normalization(total, gamma, beta, epsilon=epsilon)[0], counts, total.astype(words.dtype)]
+    return [layer_normalization(total, gamma, beta, -1, epsilon)[0], counts, total.astype(words.dtype)]

@@ -1,33 +1,19 @@
 """The operators that ONNX Runtime's quantizers write, as quantize operators around the plain ones."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from fusile.builder.linear import matmul
+from fusile.builder.quantization import dequantize, matmul_integer, quantize_by_range
 from fusile.builder.value import Value, apply, concat, constant, where
 from fusile.errors import FusileError
-from fusile.frontends.onnx.operators.activations import leaky_relu, softmax
-from fusile.frontends.onnx.operators.linear import gemm, matmul
-from fusile.frontends.onnx.operators.microsoft_layers import MICROSOFT
-from fusile.frontends.onnx.operators.pooling import average_pool, global_average_pool
-from fusile.frontends.onnx.operators.quantization import (
-    dequantize_linear,
-    dynamic_quantize_linear,
-    matmul_integer,
-    quantize_linear,
-    quantized_convolution,
-)
-from fusile.frontends.onnx.registry import Constant, Ints, imports
+from fusile.frontends.onnx.graph import MICROSOFT
+from fusile.frontends.onnx.registry import Constant, import_as, imports
 from fusile.frontends.onnx.site import Site
-from fusile.ir.dims import product
 from fusile.ir.dtypes import FLOAT32, UINT8, Array
 from fusile.ir.guards import Guard
-from fusile.ops.pointwise import Sigmoid
 from fusile.ops.quantize import DequantizeLinear, QuantizeLinear
-
-imports("QuantizeLinear", domain=MICROSOFT)(quantize_linear)
-imports("DequantizeLinear", domain=MICROSOFT)(dequantize_linear)
 
 
 def _scalars(*parameters: Value | None) -> list[Value]:
@@ -67,10 +53,8 @@ def quantized_binary(
     return _like(a, y, _given("y_scale", y_scale), y_zero)
 
 
-def _import_unary(kind: str, function: Callable[..., Value]) -> None:
-    """`function` takes the site, a tensor and the node's attributes, but for `channels_last`."""
-
-    @imports(kind, domain=MICROSOFT)
+def _import_unary(kind: str, **defaults: Any) -> None:
+    @imports(f"QLinear{kind}", domain=MICROSOFT)
     def unary(
         site: Site,
         x: Value,
@@ -80,30 +64,17 @@ def _import_unary(kind: str, function: Callable[..., Value]) -> None:
         y_zero: Value | None = None,
         *,
         channels_last: int = 0,
+        opset: int = 13,
         **attributes: Any,
     ) -> Value:
         real = _real(x, x_scale, x_zero)
-        y = function(site, real.move_axis(-1, 1) if channels_last else real, **attributes)
+        y = import_as(site, kind, opset, real.move_axis(-1, 1) if channels_last else real, **defaults | attributes)
         return _like(x, y.move_axis(1, -1) if channels_last else y, _given("y_scale", y_scale), y_zero)
 
 
-def _softmax(site: Site, x: Value, *, opset: int, axis: int = -1) -> Value:
-    if opset >= 13:
-        return softmax(x, axis=axis)
-    return softmax(x.reshape(*x.dims[: x.axis(axis)], product(x.dims[axis:]))).reshape(*x.dims)
-
-
-def _mean(site: Site, x: Value, *, axes: Ints = (), keepdims: int = 1) -> Value:
-    axes = axes or tuple(range(x.rank))
-    return x.mean(*axes) if keepdims else x.mean(*axes).squeeze(*axes)
-
-
-_import_unary("QLinearSigmoid", lambda _, x: apply(Sigmoid(), x))
-_import_unary("QLinearLeakyRelu", lambda _, x, **attributes: leaky_relu(x, **attributes))
-_import_unary("QLinearSoftmax", _softmax)
-_import_unary("QLinearReduceMean", _mean)
-_import_unary("QLinearAveragePool", average_pool)
-_import_unary("QLinearGlobalAveragePool", lambda _, x: global_average_pool(x))
+for _kind in ("AveragePool", "GlobalAveragePool", "LeakyRelu", "ReduceMean", "Sigmoid"):
+    _import_unary(_kind)
+_import_unary("Softmax", axis=-1)
 
 
 @imports("QLinearConcat", domain=MICROSOFT)
@@ -130,10 +101,12 @@ def quantized_where(
 
 
 @imports("QLinearConv", domain=MICROSOFT)
-def quantized_convolution_in_any_layout(x: Value, *others: Value, channels_last: int = 0, **geometry: Any) -> Value:
+def quantized_convolution_in_any_layout(
+    site: Site, x: Value, *others: Value, channels_last: int = 0, **geometry: Any
+) -> Value:
     if not channels_last:
-        return quantized_convolution(x, *others, **geometry)
-    return quantized_convolution(x.move_axis(-1, 1), *others, **geometry).move_axis(1, -1)
+        return import_as(site, "QLinearConv", 10, x, *others, **geometry)
+    return import_as(site, "QLinearConv", 10, x.move_axis(-1, 1), *others, **geometry).move_axis(1, -1)
 
 
 @imports("QGemm", domain=MICROSOFT)
@@ -153,9 +126,10 @@ def quantized_gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Value:
-    weights = dequantize_linear(site, b, b_scale, b_zero, axis=0 if transB else 1)
+    weights = dequantize(site, b, b_scale, b_zero, axis=0 if transB else 1)
     bias = None if c is None else c.astype(FLOAT32) * (a_scale.reshape() * b_scale)
-    y = gemm(site, _real(a, a_scale, a_zero), weights, bias, alpha=alpha, beta=alpha, transA=transA, transB=transB)
+    real = _real(a, a_scale, a_zero)
+    y = import_as(site, "Gemm", 13, real, weights, bias, alpha=alpha, beta=alpha, transA=transA, transB=transB)
     return y if y_scale is None else _like(a, y, y_scale, y_zero)
 
 
@@ -177,7 +151,7 @@ def matmul_integer_to_float(
 def dynamic_quantize_matmul(
     a: Value, b: Value, b_scale: Value, b_zero: Value | None = None, bias: Value | None = None
 ) -> Value:
-    levels, scale, zero = dynamic_quantize_linear(a)
+    levels, scale, zero = quantize_by_range(a)
     return matmul_integer_to_float(levels, b, scale, b_scale, zero, b_zero, bias)
 
 
@@ -225,7 +199,7 @@ def matmul_n_bits(
         constant(zeros).reshape(N, blocks),
     )
     if g_idx is None:
-        weights = dequantize_linear(site, levels, scales, zero, axis=1, block_size=block_size)
+        weights = dequantize(site, levels, scales, zero, axis=1, block=block_size)
     else:
         weights = apply(DequantizeLinear(), levels, scales.gather(g_idx, 1), zero.gather(g_idx, 1))
     y = matmul(a, weights.transpose(1, 0))

@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
+from fusile.builder.casts import convert
 from fusile.builder.tables import find, translate
 from fusile.builder.value import Value, apply, concat, constant, iota, where
 from fusile.errors import FusileError
-from fusile.frontends.onnx.operators.casts import convert
 from fusile.frontends.onnx.operators.ml_scores import Table, as_rows, imports_ml, labels_from, table
 from fusile.frontends.onnx.site import Site
 from fusile.ir.capacity import check_memory

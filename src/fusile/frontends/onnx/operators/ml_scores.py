@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from fusile.builder.reductions import first_hit
 from fusile.builder.value import Value, apply, constant, where
 from fusile.errors import FusileError
 from fusile.frontends.onnx.graph import CLASSICAL
-from fusile.frontends.onnx.operators.reductions import first_hit
 from fusile.frontends.onnx.registry import imports
 from fusile.ir.dtypes import INT64, STRING, Array, DType
 from fusile.ops.pointwise import Sigmoid

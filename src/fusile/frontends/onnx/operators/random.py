@@ -1,8 +1,8 @@
 """Random tensors."""
 
+from fusile.builder.reductions import first_hit
 from fusile.builder.value import Value, apply, constant, where
 from fusile.errors import FusileError
-from fusile.frontends.onnx.operators.reductions import first_hit
 from fusile.frontends.onnx.reader import element_type
 from fusile.frontends.onnx.registry import Ints, imports
 from fusile.frontends.onnx.site import Site

@@ -6,9 +6,9 @@ from functools import partial
 from itertools import islice
 from typing import Any, ClassVar
 
+from fusile.builder import activations
 from fusile.builder.value import Value, apply
 from fusile.errors import FusileError
-from fusile.frontends.onnx.operators import activations
 from fusile.ops import pointwise
 
 Activation = Callable[[Value], Value]

@@ -1,10 +1,11 @@
 """Operators that read images at places which a tensor gives."""
 
+from fusile.builder.normalization import per_channel
+from fusile.builder.precision import widened
 from fusile.builder.value import Value, apply, iota
+from fusile.builder.windows import Geometry
 from fusile.errors import FusileError
 from fusile.frontends.onnx.operators.interpolation import LINEAR, Tap, blending_type, cubic, floor, sample
-from fusile.frontends.onnx.operators.normalization import per_channel, widened
-from fusile.frontends.onnx.operators.windows import Geometry
 from fusile.frontends.onnx.registry import Ints, Sizes, imports
 from fusile.frontends.onnx.site import Site
 from fusile.ir.dims import Size, maximum, product

@@ -1,9 +1,9 @@
 """Operators that choose elements by their values. For most, the number chosen is a size that depends on data."""
 
+from fusile.builder.padding import blank
+from fusile.builder.scatter import own_coordinates
 from fusile.builder.value import Value, apply, concat, constant, iota, where
 from fusile.errors import FusileError
-from fusile.frontends.onnx.operators.padding import blank
-from fusile.frontends.onnx.operators.scatter import own_coordinates
 from fusile.frontends.onnx.registry import Sizes, imports
 from fusile.frontends.onnx.site import Site
 from fusile.ir.builtins import Literal

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from fusile.builder.precision import widened
-from fusile.builder.value import Value, apply, constant, iota
+from fusile.builder.fourier import transform
+from fusile.builder.value import Value, constant, iota
 from fusile.errors import FusileError
 from fusile.frontends.onnx.reader import element_type
 from fusile.frontends.onnx.registry import Sizes, imports
@@ -11,23 +11,6 @@ from fusile.frontends.onnx.site import Site
 from fusile.ir.dims import Size, at_most
 from fusile.ir.guards import Guard
 from fusile.ops.fourier import Fourier
-
-_LONGEST_MATRIX = 512  # samples; a longer transform is quicker as an FFT, although that is a host step
-
-
-@widened
-def _transform(x: Value, fourier: Fourier) -> Value:
-    """A short transform is a product with a constant matrix: the transforms of all unit impulses."""
-    result = apply(fourier, x)
-    *batch, samples, parts = x.dims
-    if not (isinstance(samples, int) and isinstance(parts, int) and isinstance(fourier.length, int)):
-        return result
-    if not 0 < samples <= _LONGEST_MATRIX or fourier.length > _LONGEST_MATRIX:
-        return result
-    width = samples * parts
-    matrix = fourier.evaluate(np.eye(width).reshape(width, samples, parts)).reshape(width, -1)
-    rows = x.reshape(*batch or [1], width)
-    return (rows @ constant(matrix, x.dtype)).reshape(*result.dims)
 
 
 @imports("DFT", since=20)
@@ -38,7 +21,7 @@ def dft(x: Value, dft_length: Sizes = (), axis: int = -2, *, inverse: int = 0, o
     [length] = dft_length or [2 * (samples - 1) if inverse and onesided else samples]
     if at_most(length, samples):
         x = x.slice(axis, 0, length)
-    return _transform(x.move_axis(axis, -2), Fourier(length, bool(inverse), bool(onesided))).move_axis(-2, axis)
+    return transform(x.move_axis(axis, -2), Fourier(length, bool(inverse), bool(onesided))).move_axis(-2, axis)
 
 
 @imports("DFT")
@@ -70,7 +53,7 @@ def short_time_transform(
     frames = signal.gather(starts.unsqueeze(1) + iota(length), axis=1)
     if window is not None:
         frames = frames * window.unsqueeze(1)
-    return _transform(frames, Fourier(length, onesided=bool(onesided)))
+    return transform(frames, Fourier(length, onesided=bool(onesided)))
 
 
 @imports("MelWeightMatrix")

@@ -6,14 +6,14 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from fusile.builder.context import Context
 from fusile.builder.value import Value, iota
 from fusile.errors import FusileError
-from fusile.frontends.onnx.registry import imports
-from fusile.frontends.onnx.site import Site
 from fusile.ir.dims import Size, product, typical
 from fusile.ir.guards import Guard
 
 Labels = list[str]  # a letter, or for an axis under the ellipsis its distance from the ellipsis's end
+
 
 _SUBSCRIPTS = re.compile(r"([a-zA-Z]*)(\.\.\.)?([a-zA-Z]*)")
 
@@ -56,8 +56,7 @@ class Term(NamedTuple):
         return Term(flat.gather(iota(size) * (size + 1), first), labels).diagonal()
 
 
-@imports("Einsum")
-def einsum(site: Site, *operands: Value, equation: str) -> Value:
+def einsum(context: Context, *operands: Value, equation: str) -> Value:
     inputs, output = _parse(equation, operands)
     # An axis of size 1 broadcasts, as does one that is not there.
     terms = [term.without([axis for axis, dim in enumerate(term.value.dims) if dim == 1]) for term in inputs]
@@ -65,7 +64,7 @@ def einsum(site: Site, *operands: Value, equation: str) -> Value:
     for value, labels in terms:
         for label, size in zip(labels, value.dims, strict=True):
             name = repr(label) if label.isalpha() else "the ellipsis"
-            site.assume(Guard(sizes.setdefault(label, size), "==", size, f"{name} stands for sizes {{}} and {{}}"))
+            context.assume(Guard(sizes.setdefault(label, size), "==", size, f"{name} stands for sizes {{}} and {{}}"))
     terms = [term.diagonal() for term in terms]
 
     def needed_beside(pair: tuple[int, int]) -> set[str]:

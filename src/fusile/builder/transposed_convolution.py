@@ -1,4 +1,4 @@
-"""ConvTranspose by the sub-pixel method, which multiplies by no inserted zeros.
+"""Transposed convolution by the sub-pixel method, which multiplies by no inserted zeros.
 
 Tap `k` carries input `i` to output `i * stride + k * dilation`. So the outputs of one phase, which is their position
 modulo the stride, are an ordinary stride-1 convolution of the input with some of the taps. Phases whose windows
@@ -9,12 +9,11 @@ import math
 from dataclasses import dataclass
 from itertools import groupby
 
+from fusile.builder.context import Context
+from fusile.builder.normalization import per_channel
 from fusile.builder.value import Value, apply, concat, constant, from_sizes
+from fusile.builder.windows import split_padding
 from fusile.errors import FusileError
-from fusile.frontends.onnx.operators.normalization import per_channel
-from fusile.frontends.onnx.operators.windows import split_padding
-from fusile.frontends.onnx.registry import Ints, imports
-from fusile.frontends.onnx.site import Site
 from fusile.ir.dims import Size, ceil_divide, maximum, product
 from fusile.ir.dtypes import INT64
 from fusile.ir.guards import Guard
@@ -58,21 +57,19 @@ class Axis:
         return [Phases(list(alike), shared) for shared, alike in groupby(taps_by_phase, lags)]
 
 
-@imports("ConvTranspose")
 def transposed_convolution(
-    site: Site,
+    context: Context,
     x: Value,
     weights: Value,
     bias: Value | None = None,
     *,
     auto_pad: str = "NOTSET",
-    dilations: Ints = (),
+    dilations: tuple[int, ...] = (),
     group: int = 1,
-    kernel_shape: Ints = (),
-    output_padding: Ints = (),
-    output_shape: Ints = (),
-    pads: Ints = (),
-    strides: Ints = (),
+    output_padding: tuple[int, ...] = (),
+    output_shape: tuple[int, ...] = (),
+    pads: tuple[int, ...] = (),
+    strides: tuple[int, ...] = (),
 ) -> Value:
     rank = x.rank - 2
     strides, dilations, pads = strides or (1,) * rank, dilations or (1,) * rank, pads or (0, 0) * rank
@@ -83,10 +80,10 @@ def transposed_convolution(
         raise FusileError(f"its attributes do not fit {rank} spatial axes")
     if min(strides + dilations) < 1 or min(pads + output_padding) < 0:
         raise FusileError("strides and dilations must be positive, and padding cannot be negative")
-    site.assume(Guard(x.dims[1], "==", weights.dims[0], "the input has {} channels, but the weights take {}"))
+    context.assume(Guard(x.dims[1], "==", weights.dims[0], "the input has {} channels, but the weights take {}"))
 
     axes = []
-    for at, window in enumerate(site.constant(from_sizes(weights.dims[2:])).tolist()):
+    for at, window in enumerate(context.constant(from_sizes(weights.dims[2:])).tolist()):
         size, stride = x.dims[2 + at], strides[at]
         full = (size - 1) * stride + (window - 1) * dilations[at] + 1 + output_padding[at]
         start: Size = pads[at]
@@ -95,7 +92,7 @@ def transposed_convolution(
             length = output_shape[at] if output_shape else size * stride
             side = "SAME_LOWER" if auto_pad in ("", "NOTSET", "VALID") else auto_pad
             start, _ = split_padding(maximum(0, full - length), side)
-        site.assume(Guard(0, "<=", length, "the padding leaves an output of size {1}"))
+        context.assume(Guard(0, "<=", length, "the padding leaves an output of size {1}"))
         axes.append(Axis(window, stride, dilations[at], start, length))
 
     grouped = weights.reshape(group, weights.dims[0] // group, *weights.dims[1:])
