@@ -179,7 +179,7 @@ def test_every_command_takes_a_saved_file(compilations):
     assert "latency" in fusile("perf m.fusile --runs 1 --target ref")
     assert "agrees" in fusile("verify again.fusile --precision tf32")
     assert "cannot read a saved file" in fusile("verify m.fusile --against onnxruntime", exit_code=2)
-    assert "lower_precision" in fusile("explain m.fusile")
+    assert "lower_precision" in fusile("explain m.fusile --target ref")
     assert "f32[2, 32]" in fusile("inspect m.fusile")
     fusile("quantize m.fusile --mode int8-weights --target ref -o small.fusile")
     assert fusile("inspect small.fusile --json")["weight_bytes"] < weights["w"].nbytes / 2

@@ -4,8 +4,8 @@ import pytest
 import fusile
 from fusile.targets import Options, cpu
 from fusile.targets.cpu.planning import plans as planning
-from tests.oracle import assert_same
-from tests.programs import program, random_feeds
+from tests.oracle import assert_same, node_model, run_onnxruntime
+from tests.programs import WIDTHS, compile_for, program, random_feeds
 from tests.targets.test_operators import ATTENTION, AWKWARD, check
 
 
@@ -23,7 +23,7 @@ def test_attention_is_one_kernel(compiled, repeat, rows):
 @pytest.mark.parametrize("size", [2, 4])
 @pytest.mark.parametrize(("channels", "filters", "pads"), [(19, 70, [1, 1, 1, 1]), (3, 5, [2, 0, 0, 2])])
 def test_winograd(size, channels, filters, pads, compiled, monkeypatch, rng):
-    monkeypatch.setattr(planning, "likeliest", lambda at, plans: next(plan for plan in plans if plan.winograd == size))
+    monkeypatch.setattr(planning, "likeliest", lambda at, plans: next(plan for plan in plans if size in plan.winograd))
     source = program(f"main(x: f32[n, {channels}, h, w], skip: f32[n, {filters}, h, w]):\n pass")
     main, (x, skip) = source.main, source.main.parameters.values()
     weights = main.add_literal(rng.standard_normal((filters, channels, 3, 3), np.float32))
@@ -37,6 +37,26 @@ def test_winograd(size, channels, filters, pads, compiled, monkeypatch, rng):
     fusile.passes.run_passes(main, cpu.Target(Options()).passes())
     assert "winograd_convolution" in str(source)
     assert_same(source.evaluate(feeds), expected, floor=floor)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_winograd_on_any_window(seed, monkeypatch):
+    """Long windows, groups, dilations, and a stride on one axis, in one to three dimensions."""
+    rng, rank, size = np.random.default_rng(seed), seed % 3 + 1, (2, 4)[seed % 2]
+    monkeypatch.setattr(planning, "likeliest", lambda at, plans: next(plan for plan in plans if size in plan.winograd))
+    groups, channels, filters = (int(rng.choice(each)) for each in ([1, 3], [2, 8, 19], [3, 16, 35]))
+    window, strides, free = rng.choice([1, 2, 3, 4, 7][: 6 - rank], rank), rng.integers(1, 3, rank), rng.integers(rank)
+    window[free], strides[free], dilations = max(window[free], 2), 1, rng.integers(1, 4, rank)
+    x = rng.standard_normal((2, groups * channels, *(window - 1) * dilations + rng.integers(1, 12, rank)), np.float32)
+    weights = {"w": rng.standard_normal((groups * filters, channels, *window), np.float32)}
+    geometry = {"strides": strides.tolist(), "dilations": dilations.tolist(), "pads": rng.integers(0, 3, 2 * rank)}
+    model = node_model("Conv", {"x": x}, weights, symbolic=seed > 7, group=groups, **geometry)
+    model.graph.input[0].type.tensor_type.shape.dim[1].dim_value = groups * channels
+    isa, source, expected = [*WIDTHS.values()][seed // 4], fusile.parse_onnx(model), run_onnxruntime(model, {"x": x})
+    assert_same(compile_for(model, isa).run({"x": x}), expected, 1e-3, 1)
+    fusile.passes.run_passes(source.main, cpu.Target(Options(), isa).passes())
+    assert "winograd_convolution" in str(source)
+    assert_same(source.evaluate({"x": x}), expected, 1e-3, 1)
 
 
 @pytest.mark.parametrize("columns", [16, 250, 400, 1000])  # from one panel in a task to six

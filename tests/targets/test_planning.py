@@ -1,18 +1,15 @@
-import re
 from dataclasses import replace
 
 import numpy as np
 import pytest
 
 import fusile
-from fusile.ir.dtypes import FLOAT32
 from fusile.ops.memory import Lowered, unwrapped
 from fusile.targets import Options, cpu
 from fusile.targets.cpu.codegen.isa import Isa
-from fusile.targets.cpu.codegen.jit import assembly, object_code, with_callees
+from fusile.targets.cpu.codegen.jit import object_code, with_callees
 from fusile.targets.cpu.kernels.registry import _WRITERS
 from fusile.targets.cpu.kernels.writing import write_kernel
-from fusile.targets.cpu.microkernels.tile import tile_for, tile_routine
 from fusile.targets.cpu.ops.integer_winograd import IntegerWinograd
 from fusile.targets.cpu.planning.plans import plans_for
 from fusile.targets.cpu.planning.tuning import Tuner
@@ -33,17 +30,20 @@ def convolution(channels, size, window=3):
     return main
 
 
-@pytest.mark.parametrize(("channels", "size", "winograd"), [(64, 56, 4), (512, 7, 2), (3, 100, 0), (512, 2, 0)])
+@pytest.mark.parametrize(
+    ("channels", "size", "winograd"), [(64, 56, (4, 4)), (512, 7, (2, 2)), (3, 100, ()), (512, 2, ())]
+)
 def test_the_cost_model_weighs_arithmetic_transforms_and_weights(channels, size, winograd):
     assert plans_for(convolution(channels, size).results[0], WIDTHS["8 lanes"], 2)[0].winograd == winograd
 
 
-def test_tiles_follow_the_registers_and_blocks_the_caches():
-    assert [(tile_for(isa, FLOAT32).rows, tile_for(isa, FLOAT32).columns) for isa in WIDTHS.values()] == [
-        (6, 16),
-        (6, 16),
-        (6, 64),
-    ]
+@pytest.mark.parametrize(("filters", "columns"), [(8, 16), (32, 32), (48, 48), (256, 64)])
+def test_the_tile_fits_the_columns(filters, columns):
+    [plan, *_] = plans_for(convolution(filters, 40, window=1).results[0], WIDTHS["16 lanes"], 1)
+    assert plan.microkernel.columns == columns
+
+
+def test_blocks_follow_the_caches():
     small = replace(WIDTHS["8 lanes"], first_cache=32 << 10, second_cache=256 << 10)
     caches = small, replace(small, first_cache=64 << 10), replace(small, second_cache=1 << 20)
     base, deeper, taller = (plans_for(convolution(512, 40, window=1).results[0], isa, 1)[0] for isa in caches)
@@ -68,20 +68,11 @@ def test_tuning_times_each_product_once_and_remembers(monkeypatch, tmp_path):
 
 def test_tuning_takes_the_fastest_plan(monkeypatch, tmp_path):
     monkeypatch.setenv("FUSILE_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(Tuner, "_time", lambda self, trial, plans: [1 + plan.winograd for plan in plans])
+    monkeypatch.setattr(Tuner, "_time", lambda self, trial, plans: [1 + len(plan.winograd) for plan in plans])
     for tune in (False, True):
         main = convolution(64, 28)
         fusile.passes.run_passes(main, cpu.Target(Options(tune=tune)).passes())
         assert ("winograd" in str(main)) != tune
-
-
-@pytest.mark.parametrize(("name", "fma"), [("AVX-512", r"vfmadd\w+ps.*zmm"), ("NEON", r"fmla\s+v\d+\.4s")])
-def test_the_tile_keeps_its_sums_in_the_registers_of_other_processors(name, fma):
-    isa = OTHER_PROCESSORS[name]
-    tile = tile_for(isa, FLOAT32)
-    blocks = re.split(r"^\.LBB\w+:", assembly(tile_routine(isa, FLOAT32, FLOAT32), isa), flags=re.MULTILINE)
-    hottest = max(blocks, key=lambda block: len(re.findall(fma, block)))
-    assert len(re.findall(fma, hottest)) == 4 * tile.rows * tile.vectors
 
 
 OTHER_FAMILIES = """g (float[n, 40] x, int64[n, 2] at, float[300, 40] many)

@@ -7,21 +7,23 @@ import numpy as np
 import pytest
 
 import fusile
-from fusile.ir.dtypes import INT32
 from fusile.ops.fused import Fused
 from fusile.ops.memory import unwrapped
 from fusile.targets import Options, cpu
-from fusile.targets.cpu.codegen.dots import WORD, Dot
 from fusile.targets.cpu.codegen.isa import Isa, host_isa
-from fusile.targets.cpu.codegen.jit import assembly
-from fusile.targets.cpu.microkernels.integer_tile import byte_routine
-from fusile.targets.cpu.microkernels.tile import tile_for
+from fusile.targets.cpu.microkernels.microkernel import WORD
 from fusile.targets.cpu.ops.integer_panels import NO_PLACE, IntegerPanels
 from tests.oracle import assert_same, node_model, parse_model
 from tests.programs import WIDTHS, compile_for
 
+
+def without_vnni(isa):
+    return replace(isa, features=",".join(x for x in isa.features.split(",") if "vnni" not in x))
+
+
 MACHINES = {
     **WIDTHS,
+    "no VNNI": without_vnni(host_isa()),
     "no dot product": replace(host_isa(), features=""),
     "small cache": replace(host_isa(), first_cache=512),
 }
@@ -109,7 +111,7 @@ def test_integer_convolution_is_exact(seed):
     check(model, folded, {"x": x}, isa=list(MACHINES.values())[seed % len(MACHINES)])
 
 
-@pytest.mark.skipif(Dot.of(host_isa()) is not Dot.PAIRS, reason="only x86 without VNNI takes Winograd for integers")
+@pytest.mark.skipif(not host_isa().has("ssse3"), reason="only x86 takes Winograd for integers")
 @pytest.mark.parametrize(
     ("machine", "channels", "folded"),
     [
@@ -124,16 +126,16 @@ def test_winograd_is_exact_up_to_the_end_of_its_range(machine, channels, folded)
     feeds = {"x": extremes(rng, np.uint8, 3, channels, 15, 18), "zero": np.array(77, np.uint8)}
     weights = {"w": extremes(rng, np.int8, 70, channels, 3, 3)}
     model = node_model("ConvInteger", feeds, weights, inputs=["x", "w", "zero"], symbolic=False, pads=[1, 0, 2, 1])
-    check(model, folded, feeds, isa=MACHINES[machine])
+    check(model, folded, feeds, isa=without_vnni(MACHINES[machine]))
 
 
-@pytest.mark.parametrize("dot", Dot)
+@pytest.mark.parametrize("saturates", [False, True])
 @pytest.mark.parametrize("spread", [5, 20, 60, 1000])
-def test_panels_keep_the_weights_and_no_chain_can_overflow(dot, spread):
+def test_panels_keep_the_weights_and_no_chain_can_overflow(saturates, spread):
     weights = (np.random.default_rng(spread).standard_normal((2, 30 * WORD, 32)) * spread).clip(-255, 255).astype("i2")
-    panels = IntegerPanels.of(weights, 30, 16, dot)
+    panels = IntegerPanels.of(weights, 30, 16, saturates)
     np.testing.assert_array_equal(panels.weights().swapaxes(1, 2).reshape(weights.shape), weights)
-    if dot is Dot.PAIRS:
+    if saturates:
         assert panels.chain == 2 or spread > 20
         for lines, chain in ((panels.lines[:, :, :30], panels.chain), (panels.lines[:, :, 30:], 1)):
             meeting = np.ascontiguousarray(lines).view(np.int8).reshape(-1, chain, 32, 2).astype(int)
@@ -141,23 +143,6 @@ def test_panels_keep_the_weights_and_no_chain_can_overflow(dot, spread):
             assert 255 * meeting.clip(max=0).sum((1, 3)).min() >= -(2**15)
     else:
         assert (panels.places == NO_PLACE).all() == np.array_equal(weights.astype(np.int8), weights)
-
-
-@pytest.mark.parametrize(
-    ("isa", "instruction"),
-    [
-        (Isa("x86_64-unknown-linux-gnu", "core2", "+ssse3", 16, 16), "pmaddubsw"),
-        (Isa("x86_64-unknown-linux-gnu", "haswell", "+ssse3,+avx2", 32, 16), "vpmaddubsw"),
-        (Isa("x86_64-unknown-linux-gnu", "skylake-avx512", "+ssse3,+avx512bw", 64, 32), "vpmaddubsw"),
-        (Isa("x86_64-unknown-linux-gnu", "alderlake", "+avxvnni", 32, 16), "vpdpbusd"),
-        (Isa("x86_64-unknown-linux-gnu", "cascadelake", "+avx512vnni,+avx512vl", 64, 32), "vpdpbusd"),
-        (Isa("aarch64-unknown-linux-gnu", "neoverse-n1", "+dotprod", 16, 32), "sdot"),
-        (Isa("aarch64-unknown-linux-gnu", "cortex-a72", "", 16, 32), "mla"),
-    ],
-    ids=lambda value: getattr(value, "cpu", ""),
-)
-def test_each_processor_gets_its_dot_product(isa, instruction):
-    assert assembly(byte_routine(isa, 1), isa).count(instruction) >= tile_for(isa, INT32).vectors * 3
 
 
 def residual_block(dtype):

@@ -39,28 +39,43 @@ def lower_precision(
 
     @rule(Contraction)
     def narrow_operands(at: Instruction) -> Instruction | None:
-        if any(x.dtype != FLOAT32 for x in at.inputs) or not chosen(at) or _is_outer_product(at):
-            return None
-        if any(_overflows(x, narrow) for x in at.inputs):
-            return None
-        return Convert(FLOAT32)(at.op(*map(Convert(narrow), at.inputs)))
-
-    @rule(Convert)
-    def narrow_at_the_source(at: Instruction) -> Instruction | None:
-        """Rounding commutes with operators that only choose among values."""
-        [x] = at.inputs
-        copies = isinstance(x.op, MaxPool | Concat) and len(x.readers) == 1
-        if (at.dtype, x.dtype) != (narrow, FLOAT32) or not (copies or isinstance(x.op, View)):
-            return None
-        return x.reading(*map(at.op, x.inputs))
+        fits = can_narrow(at, narrow) and chosen(at)
+        return Convert(FLOAT32)(at.op(*map(Convert(narrow), at.inputs))) if fits else None
 
     forget_sharing(module)
-    own = {at for at in module if isinstance(at.op, Convert)}  # the model's conversions bind no other reader
-    while rewrite(module, [narrow_operands, drop_idle_convert, narrow_at_the_source, fold_constant]):
+    own = {at for at in module if isinstance(at.op, Convert)}
+    rewrite(module, [narrow_operands])
+    narrow_at_the_source(module, narrow, own, only_chooses)
+
+
+def can_narrow(at: Instruction, narrow: DType) -> bool:
+    """Of a product or a convolution."""
+    return not _is_outer_product(at) and all(x.dtype == FLOAT32 and not _overflows(x, narrow) for x in at.inputs)
+
+
+def only_chooses(x: Instruction) -> bool:
+    """Rounding commutes with operators that only choose among values."""
+    return isinstance(x.op, View) or (isinstance(x.op, MaxPool | Concat) and len(x.readers) == 1)
+
+
+def narrow_at_the_source(
+    module: Module, narrow: DType, own: set[Instruction], commutes: Callable[[Instruction], bool]
+) -> None:
+    """Moves conversions to `narrow` up, and stores only their results. The model's `own` bind no other reader."""
+
+    @rule(Convert)
+    def move_up(at: Instruction) -> Instruction | None:
+        [x] = at.inputs
+        moves = (at.dtype, x.dtype) == (narrow, FLOAT32) and commutes(x)
+        return x.reading(*map(at.op, x.inputs)) if moves else None
+
+    changed = True
+    while changed:
+        changed = rewrite(module, [drop_idle_convert, move_up, fold_constant])
         merge_common_subexpressions(module)
         for at in module:
             if at.module and at.op == Convert(narrow) and at not in own:
-                _store_only_narrow(module, at)
+                changed |= _store_only_narrow(module, at)
     for at in module:
         widens = at.op == Convert(FLOAT32) and at.inputs[0].dtype == narrow and at not in own
         if widens and not isinstance(at.inputs[0].op, Contraction):  # which does it in its epilogue
@@ -83,14 +98,18 @@ def _overflows(x: Instruction, narrow: DType) -> bool:
         return bool((np.isinf(extremes.astype(narrow)) & np.isfinite(extremes)).any())
 
 
-def _store_only_narrow(module: Module, narrowed: Instruction) -> None:
-    """Other readers, such as a residual, take the narrow value too."""
+def _store_only_narrow(module: Module, narrowed: Instruction) -> bool:
+    """Other readers, such as a residual, take the narrow value too. Returns whether there were any."""
     [wide] = narrowed.inputs
-    if wide.dtype == FLOAT32 and not isinstance(wide.op, Parameter | Literal):
-        module.move(narrowed, before=module.after(wide))
-        for reader in list(wide.readers):
-            if reader is not narrowed and not isinstance(reader.op, Return):
-                _read_widened(module, reader, wide, narrowed)
+    if wide.dtype != FLOAT32 or isinstance(wide.op, Parameter | Literal):
+        return False
+    module.move(narrowed, before=module.after(wide))
+    others = [reader for reader in wide.readers if reader is not narrowed and not isinstance(reader.op, Return)]
+    if any(isinstance(reader.op, Contraction) for reader in others):  # it would take a kernel to widen for that
+        return False
+    for reader in others:
+        _read_widened(module, reader, wide, narrowed)
+    return bool(others)
 
 
 def _read_widened(module: Module, reader: Instruction, old: Instruction, narrow: Instruction) -> None:

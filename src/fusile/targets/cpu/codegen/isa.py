@@ -1,5 +1,7 @@
 """What kernels need to know of a processor."""
 
+import ctypes
+import sys
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
@@ -8,6 +10,9 @@ from pathlib import Path
 import llvmlite.binding as llvm
 
 from fusile.ir.dtypes import DType, working_type
+
+_HWCAP, _HWCAP2 = 16, 26
+_ARM_FEATURES = {"dotprod": (_HWCAP, 20), "i8mm": (_HWCAP2, 13), "bf16": (_HWCAP2, 14)}  # and the bits that tell them
 
 
 @dataclass(frozen=True)
@@ -37,9 +42,18 @@ class Isa:
 def host_isa() -> Isa:
     features = llvm.get_host_cpu_features()
     triple = llvm.get_process_triple()
+    if triple.startswith("aarch64") and sys.platform == "linux":
+        features.update(_arm_features())
     vector_bytes = 64 if features.get("avx512f") else 32 if features.get("avx") else 16
     registers = 16 if triple.startswith("x86") and vector_bytes < 64 else 32
     return Isa(triple, llvm.get_host_cpu_name(), features.flatten(), vector_bytes, registers, *_cache_sizes())
+
+
+def _arm_features() -> dict[str, bool]:
+    """LLVM does not list these for the host, so Linux is asked."""
+    getauxval = ctypes.CDLL(None).getauxval
+    getauxval.argtypes, getauxval.restype = [ctypes.c_ulong], ctypes.c_ulong
+    return {name: bool(getauxval(entry) >> bit & 1) for name, (entry, bit) in _ARM_FEATURES.items()}
 
 
 def _cache_sizes() -> list[int]:

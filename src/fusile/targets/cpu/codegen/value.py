@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, TypeAlias
 import numpy as np
 
 from fusile.ir.dims import Expr
-from fusile.ir.dtypes import BOOL, FLOAT32, INT32, INT64, DType
+from fusile.ir.dtypes import BFLOAT16, BOOL, FLOAT32, INT32, INT64, DType
 
 if TYPE_CHECKING:
     from fusile.targets.cpu.codegen.function import Function
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 def type_name(dtype: DType, lanes: int = 1) -> str:
     floats = {2: "half", 4: "float", 8: "double"}
     scalar = "i1" if dtype == BOOL else floats[dtype.itemsize] if dtype.kind == "f" else f"i{8 * dtype.itemsize}"
+    scalar = "bfloat" if dtype == BFLOAT16 else scalar
     return scalar if lanes == 1 else f"<{lanes} x {scalar}>"
 
 

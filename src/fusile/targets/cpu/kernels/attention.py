@@ -9,7 +9,6 @@ from fusile.targets.cpu.codegen.tensor import Tensor
 from fusile.targets.cpu.codegen.value import Value
 from fusile.targets.cpu.kernels.fused import write_any
 from fusile.targets.cpu.kernels.registry import kernel
-from fusile.targets.cpu.microkernels.tile import tile_for
 from fusile.targets.cpu.ops.packed import PackedMatMul
 from fusile.targets.cpu.ops.strip_attention import Attention
 from fusile.targets.cpu.passes.fuse_attention import product_in
@@ -27,7 +26,7 @@ def attention(k: Kernel, op: Attention, result: Tensor, *operands: Tensor) -> No
     *stack, rows, keys = first.dims
     heads = [*[1] * (len(stack) - 1), scoring.op.repeat][: len(stack)]  # that one task takes
 
-    tile = tile_for(k.isa, first.dtype).rows
+    tile = scoring.op.tile[0]
     fitting = (
         int(_SCORES_SHARE * k.isa.second_cache)
         // maximum(keys * scoring.op.repeat * first.dtype.itemsize, 1)
@@ -36,7 +35,9 @@ def attention(k: Kernel, op: Attention, result: Tensor, *operands: Tensor) -> No
     )
     strips = ceil_divide(rows, minimum(maximum(fitting, 4 * tile), _MOST_ROWS))
     height = ceil_divide(rows, maximum(strips, 1))
-    scores = k.roomy_scratch(first.dtype, tile_for(k.isa, first.dtype).columns, *heads, height, keys)
+    room = max(scoring.op.tile[1] // 2 * 2, 2) * k.isa.lanes(first.dtype)  # for the widest vector of any stage
+    scores = k.roomy_scratch(first.dtype, room, *heads, height, keys)
+    weights = scores if middle.dtype == first.dtype else k.roomy_scratch(middle.dtype, room, *heads, height, keys)
     groups = [size // taken for size, taken in zip(stack, heads, strict=True)]
     with k.parallel([*groups, strips], height * keys * 16) as (*group, strip):
         # The last strip overlaps the one before, so that all have one height and one set of kernels.
@@ -45,12 +46,12 @@ def attention(k: Kernel, op: Attention, result: Tensor, *operands: Tensor) -> No
 
         def operand(stage: Instruction, x: Instruction) -> Tensor:
             if x not in tensors:
-                return scores
+                return scores if x is first else weights
             if (product := product_in(stage)) and x is product.right:
                 return _part(tensors[x], group, [1] * len(group), 3 if isinstance(product.op, PackedMatMul) else 2)
             return _part(tensors[x], starts, [*heads, height], 1)
 
-        for stage, target in ((first, scores), (middle, scores), (last, _part(result, starts, [*heads, height], 1))):
+        for stage, target in ((first, scores), (middle, weights), (last, _part(result, starts, [*heads, height], 1))):
             write_any(k, stage.op, target, *(operand(stage, x) for x in stage.inputs))
 
 

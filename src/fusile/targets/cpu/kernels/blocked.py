@@ -1,8 +1,8 @@
-"""The loops around the register tile, which keep its operands in cache."""
+"""The loops around the microkernel, which keep its operands in cache."""
 
 import itertools
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 
 from fusile.ir.dims import Size, at_most, ceil_divide, maximum, minimum, product, typical
 from fusile.ir.dtypes import BOOL, INT64
@@ -12,20 +12,16 @@ from fusile.targets.cpu.codegen.pointer import Pointer
 from fusile.targets.cpu.codegen.tensor import Lanes, Tensor, merge_axes
 from fusile.targets.cpu.codegen.value import Value
 from fusile.targets.cpu.kernels.epilogue import Epilogue
-from fusile.targets.cpu.kernels.panels import copy_panel
-from fusile.targets.cpu.microkernels.tile import (
-    STREAMS,
-    UNROLL,
-    Piece,
-    call_tile,
-    is_shallow,
-    row_routine,
-    sum_tile,
-    tile_for,
-)
-from fusile.targets.cpu.ops.packed import Blocked, DirectMatMul
+from fusile.targets.cpu.kernels.panels import widest_vector
+from fusile.targets.cpu.microkernels.catalogue import microkernel_of
+from fusile.targets.cpu.microkernels.microkernel import UNROLL
+from fusile.targets.cpu.microkernels.routines import Piece, call_strip, is_shallow, row_routine, streams_of, sum_tile
+from fusile.targets.cpu.ops.packed import Blocked
 
 _FMAS_PER_ELEMENT = 16  # that take as long as one element of a simple kernel
+
+Pieces = Iterator[tuple[Pointer, Pointer | None]]
+"""A piece of a panel, and one to prefetch. If there are several ways to get them, each comes under its condition."""
 
 
 @dataclass(frozen=True)
@@ -63,13 +59,13 @@ class Task:
 class BlockedProduct:
     """result[*batch, *rows, column] = sum over the depth of a[*batch, *rows, *depth] * b[*batch, *depth, column]
 
-    Unless the operator is direct, b comes as [*batch, panel, depth, column in the panel]. A task is a block of rows
-    by a few panels. It takes the depth in pieces, so that a piece of a panel and the same piece of the rows
-    stay in the core's own caches while they meet.
+    b comes as [*batch, panel, line, column in the panel], unless a subclass makes its own `_pieces` of it. A task is a
+    block of rows by a few panels. It takes the depth in pieces, so that a piece of a panel and the same piece of the
+    rows stay in the core's own caches while they meet.
     """
 
     def __init__(self, k: Kernel, op: Blocked, result: Epilogue, a: Tensor, b: Tensor, batch_axes: int) -> None:
-        self.k, self.op, self.a, self.b, self.tile = k, op, a, b, tile_for(k.isa, a.dtype)
+        self.k, self.op, self.a, self.b, self.tile = k, op, a, b, microkernel_of(op, k.isa, a.dtype)
         self.batch, self.columns = b.dims[:batch_axes], result.result.dims[-1]
         row_axes = range(batch_axes, len(result.result.dims) - 1)
         self.depth = product(a.dims[row_axes.stop :])
@@ -88,15 +84,17 @@ class BlockedProduct:
         self.row_blocks = Split.at_most(ceil_divide(self.rows, self.tile.rows), op.block_rows // self.tile.rows)
         self.column_blocks = Split.at_most(ceil_divide(self.columns, self.tile.columns), op.block_panels)
         at_once = self.pieces.blocks == 1 and not self.outer_taps and typical(self.rows) >= self.tile.rows
-        plain = not isinstance(op, DirectMatMul) and self.run == self.depth
+        plain = self.run == self.depth and self.depth % self.tile.per_word == 0
         self.may_be_one_row = plain and not at_most(2, self.rows)
-        self.inlines = result.is_cheap and at_once and is_shallow(self.depth)
+        self.inlines = result.is_cheap and at_once and is_shallow(self.tile, self.depth)
+        self.edge = self.tile.edge(self.columns)
 
     def _split_depth(self, dims: list[Size], strides: list[list[Size]]) -> None:
-        """The tile routine walks one contiguous run, and one more axis of taps. Other axes are loops out here."""
+        """The microkernel walks one contiguous run, and one more axis of taps. Other axes are loops out here."""
         axes = list(zip(dims, strides[0], strict=True))
         self.run = axes.pop()[0] if axes and axes[-1][1] == 1 else 1
-        self.pieces = Split.at_most(ceil_divide(self.run, UNROLL), self.op.block_depth // UNROLL)
+        self.grain = UNROLL * self.tile.per_word  # of which pieces are made
+        self.pieces = Split.at_most(ceil_divide(self.run, self.grain), self.op.block_depth // self.grain)
         fits = axes and typical(axes[-1][0] * self.run) <= self.op.block_depth and self.pieces.blocks == 1
         self.taps: tuple[Size, Size] = axes.pop() if fits else (1, 0)
         self.outer_taps = axes
@@ -104,7 +102,7 @@ class BlockedProduct:
     def write(self) -> None:
         k, tile = self.k, self.tile
         height, width = self.row_blocks.longest * tile.rows, self.column_blocks.longest
-        self.sums = k.scratch(self.a.dtype, width, height, tile.columns)
+        self.sums = k.scratch(tile.sums, width, height, tile.columns)
         self.offsets = k.scratch(INT64, height)
         cost = minimum(height, self.rows) * width * tile.columns * (self.depth // _FMAS_PER_ELEMENT + 1)
         down, across = self.row_blocks.blocks, self.column_blocks.blocks
@@ -141,55 +139,61 @@ class BlockedProduct:
 
     def _multiply_row(self, task: Task) -> None:
         k, a = self.k, task.a + self.offsets[(0,)]
-        spare = max(STREAMS // max(typical(self.column_blocks.longest), 1), 1)
-        parts = next(parts for parts in range(spare, 0, -1) if self.depth % parts == 0)
-        routine = row_routine(k.isa, a.dtype, task.b.dtype, parts)
-        with k.loop(task.last, start=task.first, step=STREAMS // parts) as panel:
+        streams, lines = streams_of(self.tile), self.depth // self.tile.per_word
+        spare = max(streams // max(typical(self.column_blocks.longest), 1), 1)
+        parts = next(parts for parts in range(spare, 0, -1) if lines % parts == 0)
+        routine = row_routine(self.tile, task.b.dtype, parts)
+        with k.loop(task.last, start=task.first, step=streams // parts) as panel:
             sums, count = self.sums.at(panel - task.first).pointer, task.last - panel
-            k.invoke(routine, a, self.depth, count, task.b.at(panel).pointer, sums, self.sums.shape.strides[0])
+            k.invoke(routine, a, lines, count, task.b.at(panel).pointer, sums, self.sums.shape.strides[0])
 
     def _multiply(self, task: Task, inlined: Value) -> None:
         k, tile, done = self.k, self.tile, self.k.var(0)
         if not isinstance(self.depth, int) or not self.depth:
             with k.when(k.index(self.depth).equals(0)), k.nest([task.last - task.first, task.rows]) as (panel, row):
-                self.sums[panel, row, Lanes(k.index(0), tile.columns)] = k.constant(0, task.a.dtype)
+                self.sums[panel, row, Lanes(k.index(0), tile.columns)] = k.constant(0, tile.sums)
         with k.nest([dim for dim, _ in self.outer_taps]) as outer, k.loop(self.pieces.blocks) as number:
-            start, stop = (at * UNROLL for at in self.pieces.bounds(number))
+            start, stop = (at * self.grain for at in self.pieces.bounds(number))
             length = stop.at_most(self.run) - start
             left = task.a + sum((at * stride for at, (_, stride) in zip(outer, self.outer_taps, strict=True)), start)
             covered = length * self.taps[0]
             with k.loop(task.last, start=task.first) as panel:
-                right, ahead = self._piece(task, panel, done.value, covered)
-                self._add_piece(task, Piece(left, right, length, *self.taps, ahead), panel, done.value, inlined)
+                for right, ahead in self._pieces(task, panel, done.value, covered):
+                    self._add_piece(task, Piece(left, right, length, *self.taps, ahead), panel, done.value, inlined)
             done.value += covered
 
-    def _add_piece(self, task: Task, whole: Piece, panel: Value, done: Value, inlined: Value) -> None:
+    def _add_piece(self, task: Task, piece: Piece, panel: Value, done: Value, inlined: Value) -> None:
         """For all rows of the task. The sums hold `done` steps of the depth so far."""
-        k, tile = self.k, self.tile
-        tiles = (task.rows + (tile.rows - 1)) // tile.rows
-        piece = whole.shared_among(tiles)
+        k, rows = self.k, task.rows - inlined
         if self.inlines:
             self._inline(task, piece, panel, inlined)
-        with k.loop(tiles, start=inlined // tile.rows) as at:
-            row = at * tile.rows
-            sums = self.sums.at(panel - task.first, row)
-            call_tile(k, piece(at), (task.rows - row).at_most(tile.rows), self.offsets.at(row), sums, done)
+            piece = replace(piece, ahead=None)
+        operands = piece, rows, self.offsets.at(inlined).pointer, self.sums.at(panel - task.first, inlined).pointer
+        with k.when((rows > 0) & ~(narrow := self._is_edge(panel))):
+            call_strip(self.tile, *operands, done)
+        if self.edge:
+            with k.when((rows > 0) & narrow):
+                call_strip(self.tile, *operands, done, self.edge)
 
-    def _piece(self, task: Task, panel: Value, start: Value, length: Value) -> tuple[Pointer, Pointer | None]:
-        """A piece of a panel, and the one to prefetch: of the next panel, deeper in the first, or of the next task."""
-        if isinstance(self.op, DirectMatMul):
-            width = self.tile.columns
-            piece = self.k.scratch(task.b.dtype, self.pieces.longest * UNROLL * self.taps[0], width)
-            copy_panel(self.k, piece, task.b.part(0, start, self.depth), panel * width, length, width, self.op.scale)
-            return piece.pointer, None
+    def _is_edge(self, panel: Value) -> Value:
+        return panel * self.tile.columns + self.edge * self.tile.lanes >= self.columns
+
+    def _pieces(self, task: Task, panel: Value, start: Value, length: Value) -> Pieces:
+        """The one to prefetch is of the next panel, deeper in the first, or of the next task."""
         onward, deeper = panel + 1 < task.last, start + length < self.depth
         following = onward.select(start, deeper.select(start + length, 0))
-        return task.b.at(panel, start).pointer, task.b.at(
-            onward.select(panel + 1, deeper.select(task.first, task.then)), following
-        ).pointer
+        ahead = task.b.at(
+            onward.select(panel + 1, deeper.select(task.first, task.then)), following // self.tile.per_word
+        )
+        yield task.b.at(panel, start // self.tile.per_word).pointer, ahead.pointer
 
-    def _inline(self, task: Task, piece: Callable[[Value], Piece], panel: Value, rows: Value) -> None:
+    def _scratch_piece(self, spare_lines: int = 0) -> Tensor:
+        lines = self.pieces.longest * UNROLL * self.taps[0] + spare_lines
+        return self.k.scratch(self.tile.word, lines, self.tile.columns)
+
+    def _inline(self, task: Task, shared: Piece, panel: Value, rows: Value) -> None:
         k, tile, column = self.k, self.tile, panel * self.tile.columns
+        piece = shared.shared_among(tile, rows)
         whole = column + tile.columns <= self.columns
         for width, applies in ((tile.columns, whole), (self.columns % tile.columns, ~whole)):
             if width == 0 or at_most(self.columns + 1, width):
@@ -201,24 +205,22 @@ class BlockedProduct:
             ]
             with k.when(applies), k.loop(rows // tile.rows) as number:
                 row = number * tile.rows
-                self._warm(task, row + tile.rows, tile.rows, column)
+                self._warm(task, row + tile.rows, tile.rows, column, tile.columns)
                 offsets = [self.offsets[(row + step,)] for step in range(tile.rows)]
                 if len(self.row_dims) == 1:  # one register then addresses all rows
                     offsets = [offsets[0] + self.row_strides[0] * step for step in range(tile.rows)]
-                for step, sums in enumerate(sum_tile(piece(number), offsets, len(starts))):
+                for step, sums in enumerate(sum_tile(tile, piece(number), offsets, len(starts))):
                     index = k.unravel(task.first_row + row + step, self.result_rows)
                     for start, mask, total in zip(starts, masks, sums, strict=True):
                         with k.masked(mask):
                             task.result[*index, Lanes(column + start, tile.lanes)] = total
 
-    def _warm(self, task: Task, row: Value, rows: int, column: Value) -> None:
-        """Prefetches a panel's width of the result and of residuals, so that the epilogue does not wait for them."""
+    def _warm(self, task: Task, row: Value, rows: int, column: Value, width: int) -> None:
+        """Prefetches a patch of the result and of residuals, so that the epilogue does not wait for them."""
         for x in task.result.tensors:
             if len(x.dims) == 2 and x.shape.strides[0] != 0 and x.shape.strides[1] == 1:
                 corner = x.at(task.first_row + row, column).pointer
-                for step, line in itertools.product(
-                    range(rows), range(0, self.tile.columns, CACHE_LINE // x.dtype.itemsize)
-                ):
+                for step, line in itertools.product(range(rows), range(0, width, CACHE_LINE // x.dtype.itemsize)):
                     (corner + (x.shape.strides[0] * step + line)).prefetch()
 
     def _finish(self, task: Task, start: Value) -> None:
@@ -226,8 +228,9 @@ class BlockedProduct:
         first, last = task.first * width, (task.last * width).at_most(self.columns)
         with k.loop(task.rows, start=start) as row:
             index = k.unravel(task.first_row + row, self.result_rows)
-            for columns in k.vector_loop(self.columns, width, first, last):
-                self._warm(task, row + self.tile.rows, 1, columns.start)
+            for columns in k.vector_loop(self.columns, widest_vector(width), first, last):
+                self._warm(task, row + self.tile.rows, 1, columns.start, columns.count)
+                panel, column = k.unravel(columns.start, [self.column_blocks.length, width])
                 with k.masked(None):
-                    total = self.sums[columns.start // width - task.first, row, Lanes(k.index(0), width)]
+                    total = self.sums[panel - task.first, row, Lanes(column, columns.count)]
                 task.result[*index, columns] = total

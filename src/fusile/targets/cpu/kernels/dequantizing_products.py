@@ -6,17 +6,15 @@ from functools import cache
 
 from fusile.ir.dims import static
 from fusile.ir.dtypes import FLOAT32, INT8, INT32, DType
-from fusile.targets.cpu.codegen.dots import WORD
 from fusile.targets.cpu.codegen.function import Code, Function
-from fusile.targets.cpu.codegen.isa import Isa
 from fusile.targets.cpu.codegen.kernel import CACHE_LINE, Kernel
-from fusile.targets.cpu.codegen.pointer import Pointer
 from fusile.targets.cpu.codegen.tensor import Lanes, Tensor
 from fusile.targets.cpu.codegen.value import Value
-from fusile.targets.cpu.kernels.blocked import BlockedProduct, Task
+from fusile.targets.cpu.kernels.blocked import BlockedProduct, Pieces, Task
 from fusile.targets.cpu.kernels.epilogue import Epilogue
 from fusile.targets.cpu.kernels.registry import kernel
-from fusile.targets.cpu.microkernels.tile import NARROW_STREAMS, UNROLL, tile_for
+from fusile.targets.cpu.microkernels.microkernel import WORD, Microkernel
+from fusile.targets.cpu.microkernels.routines import NARROW_STREAMS
 from fusile.targets.cpu.ops.packed_quantized import NIBBLES, PackedDequantizingMatMul
 
 
@@ -60,10 +58,10 @@ class _DequantizingProduct(BlockedProduct):
         super().__init__(k, op, result, a, panels[0], 0)
         self.group, self.per_line, self.panels = op.group, op.per_line, panels
 
-    def _piece(self, task: Task, panel: Value, start: Value, length: Value) -> tuple[Pointer, Pointer | None]:
+    def _pieces(self, task: Task, panel: Value, start: Value, length: Value) -> Pieces:
         k, (levels, scales, *zeros) = self.k, (each.at(panel) for each in self.panels)
         per_line, columns = self.per_line, Lanes(k.index(0), self.tile.columns)
-        piece = k.scratch(FLOAT32, self.pieces.longest * UNROLL + 2 * per_line, self.tile.columns)
+        piece = self._scratch_piece(2 * per_line)
         lines, top, bottom = self.group // per_line, start // per_line, (start + length + (per_line - 1)) // per_line
         with k.loop((bottom + (lines - 1)) // lines, start=top // lines) as group:
             scale = scales[group, columns] * _unit(per_line)
@@ -72,20 +70,20 @@ class _DequantizingProduct(BlockedProduct):
                 (levels.at(line).pointer + self.b.shape.strides[0]).prefetch()
                 for step, level in enumerate(_centred(levels[line, columns], per_line, zero)):
                     piece[(line - top) * per_line + step, columns] = level * scale
-        return piece.at(start % per_line).pointer, None
+        yield piece.at(start % per_line).pointer, None
 
     def _multiply_row(self, task: Task) -> None:
         k, types = self.k, tuple(each.dtype for each in self.panels)
-        routine = _row_routine(k.isa, static(self.depth), self.group, self.per_line, types)
+        routine = _row_routine(self.tile, static(self.depth), self.group, self.per_line, types)
         with k.loop(task.last, start=task.first, step=NARROW_STREAMS) as panel:
             sums, panels = self.sums.at(panel - task.first).pointer, (each.at(panel).pointer for each in self.panels)
             k.invoke(routine, task.a + self.offsets[(0,)], task.last - panel, sums, self.sums.shape.strides[0], *panels)
 
 
 @cache
-def _row_routine(isa: Isa, depth: int, group: int, per_line: int, types: tuple[DType, ...]) -> Code:
+def _row_routine(tile: Microkernel, depth: int, group: int, per_line: int, types: tuple[DType, ...]) -> Code:
     """One row times up to NARROW_STREAMS whole panels, while the next are prefetched. A group's sum is scaled once."""
-    tile, k = tile_for(isa, FLOAT32), Function(isa)
+    k = Function(tile.isa)
     a, count = k.pointer_parameter(FLOAT32), k.integer_parameter()
     sums, sums_step = k.pointer_parameter(FLOAT32), k.integer_parameter()
     levels, *parameters = (k.pointer_parameter(dtype) for dtype in types)

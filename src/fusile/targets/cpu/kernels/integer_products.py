@@ -1,8 +1,8 @@
-"""Integer matrix products and convolutions: the blocked product on words of four bytes, with a tile of dot products."""
+"""Integer matrix products and convolutions: the blocked product, with the lines that spill from its panels."""
 
-from fusile.ir.dtypes import INT16, INT32, INT64
-from fusile.ir.shape import Shape
-from fusile.targets.cpu.codegen.dots import WORD
+from dataclasses import replace
+
+from fusile.ir.dtypes import INT16, INT64
 from fusile.targets.cpu.codegen.kernel import Kernel
 from fusile.targets.cpu.codegen.tensor import Tensor
 from fusile.targets.cpu.codegen.value import Value
@@ -11,34 +11,26 @@ from fusile.targets.cpu.kernels.epilogue import Epilogue
 from fusile.targets.cpu.kernels.products import as_matrices
 from fusile.targets.cpu.kernels.registry import kernel
 from fusile.targets.cpu.kernels.winograd import Winograd
-from fusile.targets.cpu.microkernels.integer_tile import Spills, byte_routine, call_strip, half_routine
-from fusile.targets.cpu.microkernels.tile import Piece
+from fusile.targets.cpu.microkernels.microkernel import WORD
+from fusile.targets.cpu.microkernels.routines import Piece, Spills
 from fusile.targets.cpu.ops.integer_panels import NO_PLACE
 from fusile.targets.cpu.ops.integer_winograd import IntegerWinograd, transform_output, unscaled
 from fusile.targets.cpu.ops.packed_quantized import (
     BlockedIntegers,
     PackedIntegerConvolution,
     PackedIntegerMatMul,
-    channels_first,
 )
 
 
 @kernel(PackedIntegerMatMul)
 def integer_matmul(k: Kernel, op: PackedIntegerMatMul, result: Epilogue, a: Tensor, *panels: Tensor) -> None:
     lines, places = (each.at(0) for each in panels)
-    _IntegerProduct(k, op, result, _as_words(a), lines, places).write()
+    _IntegerProduct(k, op, result, a, lines, places).write()
 
 
 @kernel(PackedIntegerConvolution)
 def integer_convolution(k: Kernel, op: PackedIntegerConvolution, result: Epilogue, x: Tensor, *panels: Tensor) -> None:
-    _IntegerProduct(
-        k, op, *as_matrices(op, result, _as_words(x).permuted(channels_first(len(x.dims)))), *panels
-    ).write()
-
-
-def _as_words(x: Tensor) -> Tensor:
-    dims, strides = (*x.dims[:-1], x.dims[-1] // WORD), (*(stride // WORD for stride in x.shape.strides[:-1]), 1)
-    return Tensor(x.kernel, x.pointer.cast(INT32), Shape(INT32, dims, strides))
+    _IntegerProduct(k, op, *as_matrices(op, result, x), *panels).write()
 
 
 class _IntegerProduct(BlockedProduct):
@@ -46,24 +38,25 @@ class _IntegerProduct(BlockedProduct):
         self, k: Kernel, op: BlockedIntegers, result: Epilogue, a: Tensor, lines: Tensor, places: Tensor
     ) -> None:
         super().__init__(k, op, result, a, lines, len(lines.dims) - 3)
-        self.places, self.inlines, self.may_be_one_row = places, False, False
+        self.places, self.may_be_one_row = places, False
         self.depth_shape = a.at(*[0] * (len(result.result.dims) - 1)).shape
         self.spill_offsets = k.scratch(INT64, places.dims[-1])
-        # The layout decides on the runs that the tile walks. Only the chains that were proved safe may come of them.
-        self.chain = op.chain if self.run == op.run or self.run % op.chain == op.run % op.chain == 0 else 1
+        # The layout decides on the runs that the microkernel walks. Only chains that were proved safe may come of them.
+        run = self.run // WORD
+        if self.tile.saturates and (run == op.run or run % op.chain == op.run % op.chain == 0):
+            self.tile = replace(self.tile, chain=op.chain)
 
-    def _add_piece(self, task: Task, whole: Piece, panel: Value, done: Value, inlined: Value) -> None:
+    def _add_piece(self, task: Task, piece: Piece, panel: Value, done: Value, inlined: Value) -> None:
         """The spills go with the first piece."""
         k, count = self.k, self.k.var(0)
         with k.when(done.equals(0)), k.forever() as leave_if:
             place = self.places[*task.batch, panel, count.value]
             leave_if(place.equals(NO_PLACE))
-            index = zip(k.unravel(k.index(place), self.depth_shape.dims), self.depth_shape.strides, strict=True)
+            index = zip(k.unravel(k.index(place) * WORD, self.depth_shape.dims), self.depth_shape.strides, strict=True)
             self.spill_offsets[(count.value,)] = sum((at * stride for at, stride in index), k.index(0))
             count.value += 1
-        spills = Spills(count.value, self.spill_offsets.pointer, task.b.at(panel, self.depth).pointer)
-        sums = self.sums.at(panel - task.first)
-        call_strip(byte_routine(k.isa, self.chain), whole, task.rows, self.offsets, sums, done, spills)
+        spills = Spills(count.value, self.spill_offsets.pointer, task.b.at(panel, self.depth // WORD).pointer)
+        super()._add_piece(task, replace(piece, spills=spills), panel, done, inlined)
 
 
 @kernel(IntegerWinograd)
@@ -86,6 +79,3 @@ class _IntegerWinograd(Winograd):
     def _unscaled(self, total: Value) -> Value:
         result: Value = unscaled(total)
         return result
-
-    def _multiply(self, whole: Piece, rows: Value, offsets: Tensor, sums: Tensor) -> None:
-        call_strip(half_routine(self.k.isa), whole, rows, offsets, sums)

@@ -1,43 +1,94 @@
 """Copying the right operand of a product into panels."""
 
+from fusile.ir.dims import static
+from fusile.targets.cpu.codegen.intrinsics import bfloat_pairs
 from fusile.targets.cpu.codegen.kernel import Kernel
-from fusile.targets.cpu.codegen.tensor import Lanes, Tensor, as_value
-from fusile.targets.cpu.codegen.value import Value
+from fusile.targets.cpu.codegen.tensor import Lanes, Tensor
+from fusile.targets.cpu.codegen.value import Operand, Value
 from fusile.targets.cpu.kernels.registry import kernel
 from fusile.targets.cpu.ops.packed import Pack
 
 
 @kernel(Pack)
 def pack(k: Kernel, op: Pack, result: Tensor, b: Tensor) -> None:
-    *stack, panels, depth, width = result.dims
-    with k.parallel([*stack, panels], depth * width) as (*index, panel):
-        copy_panel(k, result.at(*index, panel), b.at(*index), panel * width, k.index(depth), op.width)
+    *stack, panels, lines, width = result.dims
+    with k.parallel([*stack, panels], lines * width) as (*index, panel):
+        copy_panel(k, result.at(*index, panel), b.at(*index), panel * width, b.dims[-2], op.width)
 
 
-def copy_panel(k: Kernel, panel: Tensor, b: Tensor, first: Value, depth: Value, width: int, scale: float = 1) -> None:
-    """panel[p, c] = b[p, first + c] * scale, and zero past the last column of b."""
-    columns, lanes, done = b.dims[1], k.isa.lanes(b.dtype), k.index(0)
+def widest_vector(width: int) -> int:
+    """The greatest power of two that divides a panel's width."""
+    return width & -width
 
-    def store(p: Value, column: Value, line: Value) -> None:
-        panel[p, Lanes(column, line.lanes)] = line if scale == 1 else line * scale
 
+def copy_panel(
+    k: Kernel, panel: Tensor, b: Tensor, first: Value, depth: Operand, needed: Operand, scale: float = 1
+) -> None:
+    """panel[p, c] = b[p, first + c] * scale, for the `needed` columns at least, and zero past the last column of b.
+
+    A panel of another type than b's takes pairs of bfloat16.
+    """
+    copier = _Copier(k, panel, b, first, k.index(depth), scale)
     if b.shape.strides[0] == 1 != b.shape.strides[1]:
-        done = depth - depth % lanes
-        with k.loop(width, step=lanes) as column, k.loop(done, step=lanes) as p:
-            start = first + column
-            square = [b[Lanes(p, lanes), (start + lane).at_most(columns - 1)] for lane in range(lanes)]
-            inside = k.first_lanes(k.index(columns) - start, lanes) if columns % width != 0 else None
-            for step, line in enumerate(_transposed(square)):
-                store(p + step, column, line if inside is None else inside.select(line, 0))
-    wanted = Lanes(first, width)
-    whole = first + width <= columns
-    with k.when(whole), k.loop(depth, start=done) as p:
-        store(p, k.index(0), b[p, wanted].splat(width))
-    if columns % width != 0:
-        with k.when(~whole), k.loop(depth, start=done) as p:
-            with k.masked(as_value(k, wanted) < columns):
-                line = b[p, wanted]
-            store(p, k.index(0), line.splat(width))
+        copier.turn_columns(needed, ragged=not isinstance(depth, int) or depth % copier.square != 0)
+    else:
+        copier.copy_rows()
+
+
+class _Copier:
+    def __init__(self, k: Kernel, panel: Tensor, b: Tensor, first: Value, depth: Value, scale: float) -> None:
+        self.k, self.panel, self.b, self.first, self.depth, self.scale = k, panel, b, first, depth, scale
+        self.per_word, self.lanes = 1 if panel.dtype == b.dtype else 2, k.isa.lanes(b.dtype)
+        self.width, self.columns, self.square = static(panel.dims[-1]), b.dims[1], self.lanes * self.per_word
+        self.lines = (depth + (self.per_word - 1)) // self.per_word
+
+    def _words(self, x: Value) -> Value:
+        x = x if self.scale == 1 else x * self.scale
+        return x if self.per_word == 1 else bfloat_pairs(x)
+
+    def turn_columns(self, needed: Operand, ragged: bool) -> None:
+        k, whole = self.k, self.depth - self.depth % self.square
+        with k.loop(needed, step=self.lanes) as column:
+            with k.loop(whole, step=self.square) as p:
+                for step, words in enumerate(self._turned(p, column)):
+                    self.panel[p // self.per_word + step, Lanes(column, self.lanes)] = words
+            if ragged:
+                with k.when(whole < self.depth):
+                    with k.masked(k.first_lanes(self.depth - whole, self.square)):
+                        square = self._turned(whole, column)
+                    for step in reversed(range(self.lanes)):  # those past the end land on the last line, before it does
+                        line = (whole // self.per_word + step).at_most(self.lines - 1)
+                        self.panel[line, Lanes(column, self.lanes)] = square[step]
+
+    def _turned(self, p: Value, column: Value) -> list[Value]:
+        start, along = self.first + column, Lanes(p, self.square)
+        columns = (self.b[along, (start + lane).at_most(self.columns - 1)] for lane in range(self.lanes))
+        square = _transposed([self._words(each) for each in columns])
+        if self.columns % self.width == 0:
+            return square
+        inside = self.k.first_lanes(self.k.index(self.columns) - start, self.lanes)
+        return [inside.select(words, 0) for words in square]
+
+    def copy_rows(self) -> None:
+        k, whole = self.k, self.first + self.width <= self.columns
+        with k.when(whole):
+            self._copy_rows(masked=False)
+        if self.columns % self.width != 0:
+            with k.when(~whole):
+                self._copy_rows(masked=True)
+
+    def _copy_rows(self, masked: bool) -> None:
+        k, count = self.k, widest_vector(self.width)
+        with k.loop(self.lines) as line:
+            for column in range(0, self.width, count):
+                wanted, p = Lanes(self.first + column, count), line * self.per_word
+                with k.masked(k.first_lanes(k.index(self.columns) - wanted.start, count) if masked else None):
+                    x = self.b[p, wanted].splat(count)
+                    if self.per_word == 2:
+                        below = self.b[(p + 1).at_most(self.depth - 1), wanted].splat(count)
+                        zipped = [lane + row * count for lane in range(count) for row in (0, 1)]
+                        x = x.shuffle(zipped, (p + 1 < self.depth).select(below, 0))
+                self.panel[line, Lanes(k.index(column), count)] = self._words(x)
 
 
 def _transposed(rows: list[Value]) -> list[Value]:

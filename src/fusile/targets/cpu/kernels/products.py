@@ -1,13 +1,25 @@
 """Matrix products and convolutions, as views that the blocked product can walk."""
 
-from fusile.ir.dims import Size
+from fusile.ir.dims import Size, at_most, substitute, symbols
+from fusile.ir.dtypes import BOOL
 from fusile.ir.shape import Shape
 from fusile.targets.cpu.codegen.kernel import Kernel
 from fusile.targets.cpu.codegen.tensor import Tensor
-from fusile.targets.cpu.kernels.blocked import BlockedProduct
+from fusile.targets.cpu.codegen.value import Value
+from fusile.targets.cpu.kernels.blocked import BlockedProduct, Pieces, Task
 from fusile.targets.cpu.kernels.epilogue import Epilogue
+from fusile.targets.cpu.kernels.panels import copy_panel, widest_vector
 from fusile.targets.cpu.kernels.registry import kernel
-from fusile.targets.cpu.ops.packed import BlockedMatMul, PackedConvolution, PackedMatMul
+from fusile.targets.cpu.ops.packed import (
+    Blocked,
+    BlockedMatMul,
+    DirectMatMul,
+    PackedConvolution,
+    PackedMatMul,
+    channels_first,
+)
+
+_WIDENED_ROWS = 96  # from so many in a block on, widening a piece of 16-bit weights once beats doing so for each tile
 
 
 @kernel(BlockedMatMul)
@@ -25,7 +37,8 @@ def matmul(k: Kernel, op: BlockedMatMul, result: Epilogue, a: Tensor, b: Tensor)
     batch = [axis for axis in range(len(stack)) if b.shape.strides[axis] != 0]
     order = [*batch, *(axis for axis in range(len(a.dims)) if axis not in batch)]
     b = b.permuted([*batch, *range(-len(own), 0)])
-    BlockedProduct(k, op, result.map(lambda x: x.permuted(order)), a.permuted(order), b, len(batch)).write()
+    product = _DirectProduct if isinstance(op, DirectMatMul) else _PackedProduct
+    product(k, op, result.map(lambda x: x.permuted(order)), a.permuted(order), b, len(batch)).write()
 
 
 def _split(x: Tensor, repeat: Size) -> Tensor:
@@ -37,11 +50,12 @@ def _split(x: Tensor, repeat: Size) -> Tensor:
 
 @kernel(PackedConvolution)
 def convolution(k: Kernel, op: PackedConvolution, result: Epilogue, x: Tensor, panels: Tensor) -> None:
-    BlockedProduct(k, op, *as_matrices(op, result, x), panels, 1).write()
+    _PackedProduct(k, op, *as_matrices(op, result, x), panels, 1).write()
 
 
 def as_matrices(op: PackedConvolution, result: Epilogue, x: Tensor) -> tuple[Epilogue, Tensor]:
     """The windows are a strided view of the padded input: for each group a row for each pixel, with no copy."""
+    x = x.permuted(channels_first(len(x.dims)))
     batch, filters, *positions = result.result.dims
     to_next, to_channel, *steps = x.shape.strides
     channels = x.dims[1] // op.groups
@@ -56,3 +70,43 @@ def as_matrices(op: PackedConvolution, result: Epilogue, x: Tensor) -> tuple[Epi
         return y.viewed(Shape(y.dtype, (*dims, share), (channel * share, image, *pixel, channel)))
 
     return result.map(by_group), x.viewed(windows)
+
+
+class _DirectProduct(BlockedProduct):
+    def __init__(self, k: Kernel, op: Blocked, result: Epilogue, a: Tensor, b: Tensor, batch_axes: int) -> None:
+        super().__init__(k, op, result, a, b, batch_axes)
+        self.may_be_one_row = False
+
+    def _pieces(self, task: Task, panel: Value, start: Value, length: Value) -> Pieces:
+        assert isinstance(self.op, DirectMatMul)
+        piece, width = self._scratch_piece(), self.tile.columns
+        depth = self.depth if self.pieces.blocks == 1 else length
+        spared = self.edge and (isinstance(self.columns, int) or not self.inlines)
+        needed = self._is_edge(panel).select(self.edge * self.tile.lanes, width) if spared else width
+        copy_panel(self.k, piece, task.b.part(0, start, self.depth), panel * width, depth, needed, self.op.scale)
+        yield piece.pointer, None
+
+
+class _PackedProduct(BlockedProduct):
+    """Weights that are stored in 16 bits are widened as they are loaded, or for many rows a piece at a time."""
+
+    def __init__(self, k: Kernel, op: Blocked, result: Epilogue, a: Tensor, b: Tensor, batch_axes: int) -> None:
+        super().__init__(k, op, result, a, b, batch_axes)
+        fewest = substitute(self.rows, {symbol.name: max(symbol.min, 1) for symbol in symbols(self.rows)})
+        few = op.block_rows < _WIDENED_ROWS or at_most(self.rows + 1, _WIDENED_ROWS)
+        self.may_widen = b.dtype != self.tile.word and not few
+        self.may_not_widen = not self.may_widen or not at_most(_WIDENED_ROWS, fewest)
+        self.inlines &= not (self.may_widen and self.may_not_widen)  # which would be twice the code
+
+    def _pieces(self, task: Task, panel: Value, start: Value, length: Value) -> Pieces:
+        k, [(stored, ahead)] = self.k, super()._pieces(task, panel, start, length)
+        many = task.rows >= _WIDENED_ROWS if self.may_widen and self.may_not_widen else k.constant(self.may_widen, BOOL)
+        if self.may_not_widen:
+            with k.when(~many):
+                yield stored, ahead
+        if self.may_widen:
+            with k.when(many):
+                piece, count = self._scratch_piece().pointer, widest_vector(self.tile.columns)
+                with k.loop(length * self.tile.columns, step=count) as at:
+                    (piece + at).store((stored + at).load(count))
+                yield piece, ahead

@@ -3,15 +3,16 @@
 from collections.abc import Sequence
 
 from fusile.ir.dims import Size, ceil_divide, maximum, minimum, product, static
-from fusile.ir.dtypes import INT64, DType
+from fusile.ir.dtypes import BOOL, INT64, DType
 from fusile.ir.shape import Shape
 from fusile.targets.cpu.codegen.kernel import CACHE_LINE, TASK_ELEMENTS, Kernel
 from fusile.targets.cpu.codegen.tensor import Lanes, Tensor
-from fusile.targets.cpu.codegen.value import Value
+from fusile.targets.cpu.codegen.value import Operand, Value
 from fusile.targets.cpu.kernels.blocked import Split
 from fusile.targets.cpu.kernels.epilogue import Epilogue
 from fusile.targets.cpu.kernels.registry import kernel
-from fusile.targets.cpu.microkernels.tile import Piece, call_tile, is_shallow, sum_tile, tile_for
+from fusile.targets.cpu.microkernels.catalogue import microkernel_of
+from fusile.targets.cpu.microkernels.routines import Piece, call_strip, is_shallow, sum_tile
 from fusile.targets.cpu.ops.winograd import WinogradConvolution, transform_input, transform_output
 
 
@@ -21,50 +22,58 @@ def winograd(k: Kernel, op: WinogradConvolution, result: Epilogue, x: Tensor, we
 
 
 class Winograd:
+    """A tile's places form a square, `across` the last transformed axis and `down` the other, if there is one."""
+
     transform_back = staticmethod(transform_output)
 
     def __init__(
         self, k: Kernel, op: WinogradConvolution, result: Epilogue, x: Tensor, weights: Tensor, transformed: DType
     ) -> None:
         self.k, self.op, self.result, self.x, self.weights = k, op, result, x, weights
-        batch, _, self.height, self.width = result.result.dims
-        self.span, self.lanes = op.size + 2, k.isa.lanes(x.dtype)
-        self.grid = [batch, ceil_divide(self.height, op.size), ceil_divide(self.width, op.size)]
+        self.micro, self.axes = microkernel_of(op, k.isa, transformed), op.axes
+        batch, _, *self.lengths = result.result.dims
+        *others, self.across = (at for at, axis in enumerate(self.axes) if axis.size > 1)
+        self.down = others[0] if others else None
+        self.spans = [self.axes[others[0]].span if others else 1, self.axes[self.across].span]
+        self.grid = [batch, *(axis.tiles(length) for axis, length in zip(self.axes, self.lengths, strict=True))]
         blocks, fair = ceil_divide(product(self.grid), op.block_tiles), op.least_tasks
         blocks += -blocks % fair * minimum(blocks // fair, 1)  # once each thread has one, all get equally many
         self.blocks = Split(product(self.grid), blocks)
-        groups, _, self.panels, self.depth, self.columns = weights.dims
-        self.channels = self.depth * (weights.dtype.itemsize // transformed.itemsize)
-        self.shares = Split(groups, minimum(groups, ceil_divide(op.least_tasks, maximum(self.blocks.blocks, 1))))
-        self.inputs = self._by_place(transformed, self.blocks.longest, self.channels)
-        self.sums = self._by_place(weights.dtype, self.panels, self.blocks.longest, self.columns)
+        _, sets, self.places, self.panels, lines, _ = weights.dims
+        self.channels, self.filters = x.dims[1] // op.groups, op.filters // op.groups
+        self.depth = lines * self.micro.per_word
+        self.shares = Split(sets, minimum(sets, ceil_divide(op.least_tasks, maximum(op.groups * blocks, 1))))
+        self.inputs = self._by_place(transformed, self.blocks.longest, self.depth)
+        self.sums = self._by_place(self.micro.sums, self.panels, self.blocks.longest, self.micro.columns)
 
     def _by_place(self, dtype: DType, *dims: Size) -> Tensor:
         """Scratch for each place in a tile. The places lie an odd number of lines apart, to spread over the cache."""
         line = CACHE_LINE // dtype.itemsize
         stride = (ceil_divide(product(dims), 2 * line) * 2 + 1) * line
-        memory = self.k.scratch(dtype, self.span**2, stride)
-        return memory.viewed(Shape(memory.dtype, (self.span**2, *dims), (stride, *Shape(memory.dtype, dims).strides)))
+        memory = self.k.scratch(dtype, self.places, stride)
+        return memory.viewed(Shape(memory.dtype, (self.places, *dims), (stride, *Shape(memory.dtype, dims).strides)))
 
     def write(self) -> None:
-        k = self.k
+        k, groups = self.k, self.op.groups
         offsets, step = k.scratch(INT64, self.blocks.longest), self.x.shape.strides[1]
         zeros = k.scratch(self.x.dtype, self.channels * step).viewed(Shape(self.x.dtype, [self.channels], [step]))
-        with k.parallel([self.blocks.blocks, self.shares.blocks], TASK_ELEMENTS) as (block, share):
+        with k.parallel([self.blocks.blocks, groups, self.shares.blocks], TASK_ELEMENTS) as (block, group, share):
             first, last = self.blocks.bounds(block)
-            for channels in k.vector_loop(self.channels, self.lanes):
+            x = self.x.part(1, group * self.channels, self.channels)
+            result = self.result.map(lambda y: y.part(1, group * self.filters, self.filters))
+            for channels in k.vector_loop(self.channels, self.micro.lanes):
                 zeros[(channels,)] = self._padding()
             with k.loop(last - first) as tile:
                 offsets[(tile,)] = tile * self.depth
-                self._transform_in(tile, k.unravel(first + tile, self.grid), zeros)
+                self._transform_in(x, tile, k.unravel(first + tile, self.grid), zeros)
             start, stop = self.shares.bounds(share)
-            with k.loop(stop, start=start) as group:
-                with k.nest([self.span**2, self.panels]) as (place, panel):
-                    right, ahead = (self.weights.at(group, place, panel + step).pointer for step in (0, 1))
-                    piece = Piece(self.inputs.at(place).pointer.cast(right.dtype), right, self.depth, ahead=ahead)
+            with k.loop(stop, start=start) as number:
+                with k.nest([self.places, self.panels]) as (place, panel):
+                    right, ahead = (self.weights.at(group, number, place, panel + step).pointer for step in (0, 1))
+                    piece = Piece(self.inputs.at(place).pointer, right, self.depth, ahead=ahead)
                     self._multiply(piece, last - first, offsets, self.sums.at(place, panel))
                 with k.loop(last - first) as tile:
-                    self._transform_out(tile, k.unravel(first + tile, self.grid), group)
+                    self._transform_out(result, tile, k.unravel(first + tile, self.grid), number)
 
     def _padding(self) -> Value:
         return self.k.constant(0, self.x.dtype)
@@ -72,55 +81,73 @@ class Winograd:
     def _unscaled(self, total: Value) -> Value:
         return total
 
+    def _steps(self, down: Operand, across: Operand) -> list[Operand]:
+        """A place in the square, as a step on each axis."""
+        return [{self.down: down, self.across: across}.get(at, 0) for at in range(len(self.axes))]
+
     def _multiply(self, whole: Piece, rows: Value, offsets: Tensor, sums: Tensor) -> None:
-        k, tile = self.k, tile_for(self.k.isa, self.x.dtype)
-        tiles, inlined = (rows + (tile.rows - 1)) // tile.rows, k.index(0)
-        piece = whole.shared_among(tiles)
-        if is_shallow(self.channels):
-            with k.loop(inlined := rows // tile.rows) as at:
-                lines = [at * tile.rows + step for step in range(tile.rows)]
-                for line, totals in zip(
-                    lines, sum_tile(piece(at), [line * self.channels for line in lines], tile.vectors), strict=True
-                ):
+        k, micro, inlined = self.k, self.micro, self.k.index(0)
+        if is_shallow(micro, self.depth):
+            piece, inlined = whole.shared_among(micro, rows), rows - rows % micro.rows
+            with k.loop(rows // micro.rows) as at:
+                lines = [at * micro.rows + step for step in range(micro.rows)]
+                tile = sum_tile(micro, piece(at), [line * self.depth for line in lines], micro.vectors)
+                for line, totals in zip(lines, tile, strict=True):
                     for vector, total in enumerate(totals):
-                        sums[line, Lanes(k.index(vector * tile.lanes), tile.lanes)] = total
-        with k.loop(tiles, start=inlined) as at:
-            row = at * tile.rows
-            call_tile(k, piece(at), (rows - row).at_most(tile.rows), offsets.at(row), sums.at(row))
+                        sums[line, Lanes(k.index(vector * micro.lanes), micro.lanes)] = total
+            whole = piece(rows // micro.rows)
+        with k.when(inlined < rows):
+            call_strip(micro, whole, rows - inlined, offsets.at(inlined).pointer, sums.at(inlined).pointer)
 
-    def _transform_in(self, tile: Value, index: Sequence[Value], zeros: Tensor) -> None:
-        k, span, (image, *corner) = self.k, self.span, index
-        pixels = k.scratch(INT64, span, span)  # their addresses, or that of zeros for the padding
-        with k.nest([span, span]) as place:
-            y, x = (at * self.op.size + step - pad for at, step, pad in zip(corner, place, self.op.pads, strict=False))
+    def _transform_in(self, x: Tensor, tile: Value, index: Sequence[Value], zeros: Tensor) -> None:
+        k, (height, width) = self.k, self.spans
+        pixels = k.scratch(INT64, height, width)  # their addresses, or that of zeros for the padding
+        with k.loop(self.depth // self.channels) as chunk:
+            self._locate(x, pixels, index, k.unravel(chunk, [axis.chunks for axis in self.axes]), zeros)
+            for channels in k.vector_loop(self.channels, k.isa.vector_bytes // self.inputs.dtype.itemsize):
+                columns = []
+                for j in range(width):
+                    addresses = (pixels.at(i, j).pointer.load_pointer(zeros.dtype) for i in range(height))
+                    column = (Tensor(k, address, zeros.shape)[(channels,)] for address in addresses)
+                    columns.append(transform_input([pixel.convert(self.inputs.dtype) for pixel in column]))
+                for i, row in enumerate(zip(*columns, strict=True)):
+                    for j, value in enumerate(transform_input(row)):
+                        self.inputs[i * width + j, tile, channels + chunk * self.channels] = value
+
+    def _locate(
+        self, x: Tensor, pixels: Tensor, index: Sequence[Value], chunks: Sequence[Value], zeros: Tensor
+    ) -> None:
+        k, (image, *corner) = self.k, index
+        with k.nest(self.spans) as place:
+            inside, pixel = k.constant(True, BOOL), []
+            for at, (axis, step) in enumerate(zip(self.axes, self._steps(*place), strict=True)):
+                pixel.append(axis.source(corner[at], chunks[at], step) - self.op.pads[at])
+                inside &= (pixel[at] >= 0) & (pixel[at] < x.dims[2 + at])
             pixels.at(*place).pointer.store_pointer(zeros.pointer)
-            with k.when((y >= 0) & (y < self.x.dims[2]) & (x >= 0) & (x < self.x.dims[3])):
-                pixels.at(*place).pointer.store_pointer(self.x.at(image, 0, y, x).pointer)
-        for channels in k.vector_loop(self.channels, k.isa.vector_bytes // self.inputs.dtype.itemsize):
-            columns = []
-            for j in range(span):
-                addresses = (pixels.at(i, j).pointer.load_pointer(zeros.dtype) for i in range(span))
-                column = (Tensor(k, address, zeros.shape)[(channels,)] for address in addresses)
-                columns.append(transform_input([pixel.convert(self.inputs.dtype) for pixel in column]))
-            for i, row in enumerate(zip(*columns, strict=True)):
-                for j, value in enumerate(transform_input(row)):
-                    self.inputs[i * span + j, tile, channels] = value
+            with k.when(inside):
+                pixels.at(*place).pointer.store_pointer(x.at(image, 0, *pixel).pointer)
 
-    def _transform_out(self, tile: Value, index: Sequence[Value], group: Value) -> None:
-        k, size, span, (image, *corner) = self.k, self.op.size, self.span, index
-        top, left = (at * size for at in corner)
-        halfway, whole = k.scratch(self.sums.dtype, size, span, self.lanes), Lanes(k.index(0), self.lanes)
-        start, count = group * (self.panels * self.columns), static(self.panels * self.columns)
-        for filters in k.vector_loop(self.op.filters, self.lanes, start, (start + count).at_most(self.op.filters)):
-            panel, column = k.unravel(filters.start - start, [self.panels, self.columns])
+    def _transform_out(self, result: Epilogue, tile: Value, index: Sequence[Value], number: Value) -> None:
+        k, micro, (height, width), (image, *corner) = self.k, self.micro, self.spans, index
+        lines: Operand = 1
+        if self.down is not None:
+            axis = self.axes[self.down]
+            left = (k.index(self.lengths[self.down]) - axis.result(corner[self.down], 0)).at_least(0)
+            lines = ((left + (axis.gap - 1)) // axis.gap).at_most(axis.size)
+        halfway, whole = k.scratch(micro.sums, height, width, micro.lanes), Lanes(k.index(0), micro.lanes)
+        start, count = number * (self.panels * micro.columns), static(self.panels * micro.columns)
+        for filters in k.vector_loop(self.filters, micro.lanes, start, (start + count).at_most(self.filters)):
+            panel, column = k.unravel(filters.start - start, [self.panels, micro.columns])
             with k.masked(None):
-                for j in range(span):
-                    sums = [self.sums[i * span + j, panel, tile, Lanes(column, self.lanes)] for i in range(span)]
+                for j in range(width):
+                    sums = [self.sums[i * width + j, panel, tile, Lanes(column, micro.lanes)] for i in range(height)]
                     for i, value in enumerate(self.transform_back(sums)):
                         halfway[i, j, whole] = value
-            with k.loop((k.index(self.height) - top).at_most(size)) as line:
+            with k.loop(lines) as line:
                 with k.masked(None):
-                    row = self.transform_back([halfway[line, j, whole] for j in range(span)])
+                    row = self.transform_back([halfway[line, j, whole] for j in range(width)])
                 for j, value in enumerate(row):
-                    with k.when(left + j < self.width):
-                        self.result[image, filters, top + line, left + j] = self._unscaled(value)
+                    steps = zip(self.axes, corner, self._steps(line, j), strict=True)
+                    pixel = [axis.result(at, step) for axis, at, step in steps]
+                    with k.when(pixel[self.across] < self.lengths[self.across]):
+                        result[image, filters, *pixel] = self._unscaled(value)

@@ -1,8 +1,8 @@
 """Integer weights in panels of words, which the processor's dot product sums exactly.
 
 A line is a word of four weights for each column of a panel. What a line cannot hold spills into extra lines at the
-end of its panel, each with the place in the depth that it belongs to. That is whatever lies beyond int8, and with
-`Dot.PAIRS` whatever could overflow 16 bits. Trained weights are mostly small, so they spill little.
+end of its panel, each with the place in the depth that it belongs to. That is whatever lies beyond int8, and for a
+microkernel that saturates whatever could overflow 16 bits. Trained weights are mostly small, so they spill little.
 """
 
 from dataclasses import dataclass
@@ -10,8 +10,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from fusile.ir.dtypes import INT8, INT16, INT32, UINT8, Array
-from fusile.targets.cpu.codegen.dots import WORD, Dot
-from fusile.targets.cpu.ops.packed import Pack
+from fusile.targets.cpu.microkernels.microkernel import WORD
+from fusile.targets.cpu.ops.packed import Pack, as_words
 
 NO_PLACE = -1
 _BUDGET = np.iinfo(INT16).max // np.iinfo(UINT8).max  # for the weights of one sign whose products meet in 16 bits
@@ -28,13 +28,13 @@ class IntegerPanels:
     chain: int  # how many consecutive lines may be summed in 16 bits
 
     @staticmethod
-    def of(weights: Array, run: int, width: int, dot: Dot) -> "IntegerPanels":
+    def of(weights: Array, run: int, width: int, saturates: bool) -> "IntegerPanels":
         """From int16[groups, bytes of depth, columns]. A chain starts anew after each `run` lines."""
         panels = Pack(width).evaluate(weights)
         lines = np.ascontiguousarray(panels).reshape(-1, run, WORD, width)
         sample = lines[:: len(lines) * run // _SAMPLED_LINES + 1]
-        chains = _LINE_COSTS if dot is Dot.PAIRS else (1,)
-        best = _Spilled.of(lines, min(chains, key=lambda chain: _Spilled.of(sample, chain, dot).cost), dot)
+        chains = _LINE_COSTS if saturates else (1,)
+        best = _Spilled.of(lines, min(chains, key=lambda chain: _Spilled.of(sample, chain, saturates).cost), saturates)
         stack, depth = panels.shape[:2], panels.shape[2] // WORD
         lines, places = (x.reshape(*stack, *x.shape[1:]) for x in best.arranged(depth))
         return IntegerPanels(lines, places, best.chain)
@@ -56,13 +56,13 @@ class _Spilled:
     sources: Array  # for each spill, its line
 
     @staticmethod
-    def of(runs: Array, chain: int, dot: Dot) -> "_Spilled":
-        kept = _fitting(runs, chain, dot).reshape(-1, *runs.shape[2:])
+    def of(runs: Array, chain: int, saturates: bool) -> "_Spilled":
+        kept = _fitting(runs, chain, saturates).reshape(-1, *runs.shape[2:])
         rest, sources = runs.reshape(kept.shape) - kept, np.arange(len(kept))
         rounds = [(rest[:0], sources[:0])]
         while (spilling := rest.any(axis=(1, 2))).any():
             rest, sources = rest[spilling], sources[spilling]
-            rounds.append((taken := _fitting(rest[:, np.newaxis], 1, dot)[:, 0], sources))
+            rounds.append((taken := _fitting(rest[:, np.newaxis], 1, saturates)[:, 0], sources))
             rest = rest - taken
         return _Spilled(chain, kept, *map(np.concatenate, zip(*rounds, strict=True)))
 
@@ -86,13 +86,13 @@ class _Spilled:
 
 
 def _words(lines: Array) -> Array:
-    return lines.swapaxes(-1, -2).astype(INT8, order="C").view(INT32)[..., 0]
+    return as_words(lines.astype(INT8))[:, 0]
 
 
-def _fitting(runs: Array, chain: int, dot: Dot) -> Array:
+def _fitting(runs: Array, chain: int, saturates: bool) -> Array:
     """As much of [runs, lines, WORD, width] as can be summed exactly, `chain` lines at a time."""
     kept: Array = runs.clip(np.iinfo(INT8).min, np.iinfo(INT8).max)
-    if dot is not Dot.PAIRS:
+    if not saturates:
         return kept
     _, length, _, width = runs.shape
     padded = np.pad(kept, [(0, 0), (0, -length % chain), (0, 0), (0, 0)])

@@ -14,6 +14,7 @@ from fusile.ir.dtypes import FLOAT64, INT16, INT32, INT64, UINT8, Array
 from fusile.ir.shape import Shape
 from fusile.ops.quantized_products import retyped
 from fusile.targets.cpu.ops import winograd
+from fusile.targets.cpu.ops.packed import as_words, from_words
 
 SIZE = 4
 _LAST_SCALE = 4  # is left out of the last row, to keep the weights within int16
@@ -28,12 +29,9 @@ def is_exact_for(weights: Array) -> bool:
     return int(np.abs(weights).max()) <= _GREATEST_WEIGHT and greatest <= np.iinfo(INT32).max >> _LOST_BITS
 
 
-def transform_weights(weights: Array, panels: int, width: int) -> Array:
+def transform_weights(weights: Array, axes: Sequence[winograd.TiledAxis], panels: int, width: int) -> Array:
     """As for floats, but with each two channels in one int32."""
-    transformed = winograd.transform_weights(weights, _FILTER_TRANSFORM, panels, width)
-    *stack, channels, _ = transformed.shape
-    pairs = transformed.reshape(*stack, channels // 2, 2, width).swapaxes(-1, -2)
-    return pairs.astype(INT16, order="C").view(INT32)[..., 0]
+    return as_words(winograd.transform_weights(weights, axes, _FILTER_TRANSFORM, 1, panels, width).astype(INT16))
 
 
 def transform_output(m: Sequence[Any]) -> list[Any]:
@@ -49,10 +47,9 @@ class IntegerWinograd(winograd.WinogradConvolution, name="integer_winograd"):
     """`op(x, weights, padding)`: the convolution of the bytes `x`, with the byte `padding` around them."""
 
     def infer(self, x: Shape, weights: Shape, *padding: Shape) -> Shape:
-        return self._result(retyped(x, INT32), self.filters, winograd.WINDOW)
+        return self._result(retyped(x, INT32), self.filters, self.window)
 
     def evaluate(self, x: Array, weights: Array, *padding: Array) -> Array:
-        halves = np.ascontiguousarray(weights)[..., np.newaxis].view(INT16).swapaxes(-1, -2)
-        weights = halves.reshape(*weights.shape[:3], x.shape[1], -1).astype(FLOAT64)
+        weights = from_words(weights, INT16).astype(FLOAT64)
         totals = self._convolve(x.astype(FLOAT64), weights, padding[0].item(), transform_output)
         return np.asarray(unscaled(totals.astype(INT64).astype(INT32)))

@@ -1,32 +1,61 @@
-"""Products whose right operand lies in panels, as the register tile reads it."""
+"""Products whose right operand lies in panels, as a microkernel reads it."""
 
 from dataclasses import dataclass
 
 import numpy as np
 
-from fusile.ir.dims import Size, all_static, ceil_divide, static
-from fusile.ir.dtypes import Array
+from fusile.ir.dims import Size, all_static, ceil_divide, product, static
+from fusile.ir.dtypes import BFLOAT16, INT32, Array, DType, working_type
 from fusile.ir.op import Op
 from fusile.ir.shape import Dims, Shape
 from fusile.ops.matmul import Contraction, MatMul
-from fusile.ops.window import Convolution, Windowed
+from fusile.ops.views import inverse_order
+from fusile.ops.window import Convolution, Windowed, channels_last
 
 
 @dataclass(frozen=True)
 class Pack(Op, name="pack"):
-    """[..., depth, columns] as [..., panels, depth, width], with zeros after the last column."""
+    """[..., depth, columns] as [..., panels, depth, width], with zeros after the last column.
+
+    With `pairs`, each two rows are rounded to bfloat16, and make one row of words.
+    """
 
     width: int
+    pairs: bool = False
 
     def infer(self, b: Shape) -> Shape:
         *stack, depth, columns = b.dims
-        return Shape(b.dtype, (*stack, ceil_divide(columns, self.width), depth, self.width))
+        dtype, lines = (INT32, ceil_divide(depth, 2)) if self.pairs else (b.dtype, depth)
+        return Shape(dtype, (*stack, ceil_divide(columns, self.width), lines, self.width))
 
     def evaluate(self, b: Array) -> Array:
+        b = as_words(b.astype(BFLOAT16, copy=False)) if self.pairs else b
         *stack, depth, columns = b.shape
-        if spare := -columns % self.width:
-            b = np.concatenate([b, np.zeros((*stack, depth, spare), b.dtype)], axis=-1)
-        return b.reshape(*stack, depth, (columns + spare) // self.width, self.width).swapaxes(-2, -3)
+        return (
+            extended(b, -1, self.width).reshape(*stack, depth, -(-columns // self.width), self.width).swapaxes(-2, -3)
+        )
+
+
+def extended(array: Array, axis: int, multiple: int) -> Array:
+    """With zeros at the end of an axis, up to a multiple."""
+    widths = [(0, -size % multiple * (at == axis % array.ndim)) for at, size in enumerate(array.shape)]
+    return np.pad(array, widths) if array.shape[axis] % multiple else array
+
+
+def as_words(matrix: Array) -> Array:
+    """The elements of consecutive rows side by side in int32."""
+    count = INT32.itemsize // matrix.itemsize
+    *stack, depth, columns = (whole := extended(matrix, -2, count)).shape
+    words = np.empty((*stack, depth // count, columns, count), matrix.dtype)
+    for row in range(count):
+        words[..., row] = whole[..., row::count, :]
+    return words.view(INT32)[..., 0]
+
+
+def from_words(words: Array, dtype: DType) -> Array:
+    *stack, lines, columns = words.shape
+    elements = np.ascontiguousarray(words)[..., np.newaxis].view(dtype)
+    return elements.swapaxes(-1, -2).reshape(*stack, lines * elements.shape[-1], columns)
 
 
 def unpacked(panels: Array, columns: Size) -> Array:
@@ -34,13 +63,34 @@ def unpacked(panels: Array, columns: Size) -> Array:
     return panels.swapaxes(-2, -3).reshape(*stack, depth, count * width)[..., : static(columns)]
 
 
+def _right_matrix(panels: Array, columns: Size, left: Array, depth: int) -> Array:
+    """Panels hold pairs if the left operand is bfloat16. Otherwise they may hold a narrower type than it has."""
+    matrix = unpacked(from_words(panels, BFLOAT16) if left.dtype == BFLOAT16 else panels, columns)
+    return matrix[..., :depth, :].astype(working_type(left.dtype))
+
+
+def _widened(x: Shape) -> Shape:
+    return Shape(working_type(x.dtype), x.dims)
+
+
 @dataclass(frozen=True, kw_only=True)
-class Blocked(Contraction):
+class Tiled(Contraction):
+    """It runs on the microkernel of this name, whose tile has so many rows and vectors. Its result is the sums."""
+
+    microkernel: str
+    tile: tuple[int, int]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Blocked(Tiled):
     """A task takes at most `block_rows` rows by `block_panels` panels, and the depth in pieces of `block_depth`."""
 
     block_rows: int
     block_panels: int
     block_depth: int
+
+    def accepts(self, a: Shape, *others: Shape) -> bool:
+        return a.dims[-1] == 1 or a.strides[-1] == 1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,53 +100,59 @@ class BlockedMatMul(Blocked):
     def flops(self, result: Shape, a: Shape, *others: Shape) -> Size:
         return 2 * result.elements * a.dims[-1]
 
-    def accepts(self, a: Shape, *others: Shape) -> bool:
-        return a.dims[-1] == 1 or a.strides[-1] == 1
-
 
 @dataclass(frozen=True, kw_only=True)
 class PackedMatMul(BlockedMatMul, name="packed_matmul"):
-    """The panels may hold a narrower type than the left matrix."""
-
     columns: Size
 
     def infer(self, a: Shape, panels: Shape) -> Shape:
-        return MatMul(self.repeat).infer(a, Shape(a.dtype, (*panels.dims[:-3], panels.dims[-2], self.columns)))
+        a = _widened(a)
+        return MatMul(self.repeat).infer(a, Shape(a.dtype, (*panels.dims[:-3], a.dims[-1], self.columns)))
 
     def evaluate(self, a: Array, panels: Array) -> Array:
-        return MatMul(self.repeat).evaluate(a, unpacked(panels, self.columns).astype(a.dtype))
+        return MatMul(self.repeat).evaluate(a, _right_matrix(panels, self.columns, a, a.shape[-1]))
 
 
 @dataclass(frozen=True, kw_only=True)
 class DirectMatMul(BlockedMatMul, name="direct_matmul"):
-    """Reads the right matrix where it lies, times `scale`, and packs a piece at a time in the first-level cache."""
+    """Reads the right matrix where it lies, times `scale` and rounded to the left one's type.
+
+    It packs a piece at a time in the first-level cache.
+    """
 
     scale: float = 1.0
 
     def infer(self, a: Shape, b: Shape) -> Shape:
-        return MatMul(self.repeat).infer(a, b)
+        return MatMul(self.repeat).infer(_widened(a), b)
 
     def evaluate(self, a: Array, b: Array) -> Array:
-        return MatMul(self.repeat).evaluate(a, b * b.dtype.type(self.scale))
+        return MatMul(self.repeat).evaluate(a, (b * b.dtype.type(self.scale)).astype(a.dtype))
 
 
 @dataclass(frozen=True, kw_only=True)
 class PackedConvolution(Windowed, Blocked, name="packed_convolution"):
-    """Without padding. Each group's weights are a packed matrix of [*window and channels, filters]."""
+    """Without padding. Each group's weights are a packed matrix of [*window and channels, filters].
+
+    It takes [batch, *spatial, channels], so that the standard layout is one that it accepts.
+    """
 
     groups: int
     window: Dims
     filters: Size
 
     def infer(self, x: Shape, panels: Shape) -> Shape:
-        return self._result(x, self.filters, self.window)
+        return self._result(_widened(x).permuted(channels_first(x.rank)), self.filters, self.window)
 
     def evaluate(self, x: Array, panels: Array) -> Array:
-        window, filters = all_static(self.window), static(self.filters)
-        matrices = unpacked(panels, filters // self.groups).astype(x.dtype)
-        weights = np.moveaxis(matrices.swapaxes(1, 2).reshape(filters, *window, x.shape[1] // self.groups), -1, 1)
+        window, filters, channels = all_static(self.window), static(self.filters), x.shape[-1] // self.groups
+        matrices = _right_matrix(panels, filters // self.groups, x, static(product(window)) * channels)
+        weights = np.moveaxis(matrices.swapaxes(1, 2).reshape(filters, *window, channels), -1, 1)
         plain = Convolution(strides=self.strides, dilations=self.dilations, pads=self.pads, groups=self.groups)
-        return plain.evaluate(x, weights)
+        return plain.evaluate(x.transpose(channels_first(x.ndim)), weights)
 
-    def flops(self, result: Shape, x: Shape, panels: Shape) -> Size:
-        return 2 * result.elements * panels.dims[-2]
+    def flops(self, result: Shape, x: Shape, *panels: Shape) -> Size:
+        return 2 * result.elements * product(self.window) * (x.dims[-1] // self.groups)
+
+
+def channels_first(rank: int) -> tuple[int, ...]:
+    return inverse_order(channels_last(rank))

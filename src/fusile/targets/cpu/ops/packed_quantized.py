@@ -11,11 +11,9 @@ from fusile.ops.matmul import MatMul
 from fusile.ops.pointwise import Binary
 from fusile.ops.quantize import QuantizeLinear
 from fusile.ops.quantized_products import DequantizingMatMul, retyped
-from fusile.ops.views import inverse_order
-from fusile.ops.window import channels_last
-from fusile.targets.cpu.codegen.dots import WORD
+from fusile.targets.cpu.microkernels.microkernel import WORD
 from fusile.targets.cpu.ops.integer_panels import IntegerPanels
-from fusile.targets.cpu.ops.packed import Blocked, PackedConvolution, unpacked
+from fusile.targets.cpu.ops.packed import Blocked, PackedConvolution, channels_first, unpacked
 
 NIBBLE_SHIFTS = (0, 8, 16, 24, 4, 12, 20, 28)
 NIBBLES = len(NIBBLE_SHIFTS)
@@ -23,15 +21,11 @@ NIBBLES = len(NIBBLE_SHIFTS)
 
 @dataclass(frozen=True, kw_only=True)
 class BlockedIntegers(Blocked):
-    """`op(x, lines, places)`: the bytes `x` less `centre`, times `IntegerPanels`. Its depth counts words."""
+    """`op(x, lines, places)`: the bytes `x` less `centre`, times `IntegerPanels`."""
 
     chain: int
     run: int  # the lines after which a chain starts anew
     centre: int = 0
-
-    def accepts(self, x: Shape, *panels: Shape) -> bool:
-        outer = zip(x.dims[:-1], x.strides[:-1], strict=True)
-        return x.strides[-1] == 1 and all(dim == 1 or stride % WORD == 0 for dim, stride in outer)
 
     def flops(self, result: Shape, x: Shape, *panels: Shape) -> Size:
         lines, places = panels
@@ -55,18 +49,12 @@ class PackedIntegerMatMul(BlockedIntegers, name="packed_integer_matmul"):
 
 @dataclass(frozen=True, kw_only=True)
 class PackedIntegerConvolution(BlockedIntegers, PackedConvolution, name="packed_integer_convolution"):
-    """It takes [batch, *spatial, channels], so that the standard layout is one that it accepts."""
-
     def infer(self, x: Shape, *panels: Shape) -> Shape:
         return self._result(retyped(x, INT32).permuted(channels_first(x.rank)), self.filters, self.window)
 
     def evaluate(self, x: Array, *panels: Array) -> Array:
         x, weights = self._operands(x, *panels)
-        return super().evaluate(x.transpose(channels_first(x.ndim)), weights).astype(INT64).astype(INT32)
-
-
-def channels_first(rank: int) -> tuple[int, ...]:
-    return inverse_order(channels_last(rank))
+        return super().evaluate(x, weights).astype(INT64).astype(INT32)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -92,9 +80,6 @@ class PackedDequantizingMatMul(Blocked, name="packed_dequantizing_matmul"):
 
     def flops(self, result: Shape, a: Shape, *panels: Shape) -> Size:
         return 2 * result.elements * a.dims[-1]
-
-    def accepts(self, a: Shape, *panels: Shape) -> bool:
-        return a.strides[-1] == 1
 
 
 class RoundToByte(Binary, name="round_to_byte"):

@@ -49,7 +49,7 @@ def _attend(last: Instruction) -> Instruction | None:
         scoring = product_in(first)
         if not scoring or len(first.readers) != 1 or scoring.op.repeat != mixing.op.repeat:
             continue
-        alike = (first.dims, first.dtype) == (middle.dims, middle.dtype) and first.dims[:-1] == last.dims[:-1]
+        alike = first.dims == middle.dims and first.dims[:-1] == last.dims[:-1]
         # Weights would have to be read again for each strip.
         if alike and not any(isinstance(each.right.op, Literal) for each in (scoring, mixing)):
             return enclosed([first, middle, last], lambda body: Attention(body, last.shape.order))

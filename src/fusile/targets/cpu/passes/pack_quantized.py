@@ -6,22 +6,20 @@ import numpy as np
 
 from fusile.ir.builtins import Literal
 from fusile.ir.dims import static
-from fusile.ir.dtypes import FLOAT32, INT8, INT16, INT32, UINT8, Array
+from fusile.ir.dtypes import INT8, INT16, INT32, UINT8, Array
 from fusile.ir.module import Instruction, Module
 from fusile.ops.indexing import Concat
 from fusile.ops.pointwise import Add, Convert, Mul, Sub
 from fusile.ops.quantized_products import DequantizingMatMul, IntegerConvolution, IntegerMatMul
-from fusile.ops.views import Broadcast, Reshape, Transpose
-from fusile.ops.window import channels_last
+from fusile.ops.views import Broadcast, Reshape
 from fusile.passes.fuse.choose_layouts import with_channels_last
 from fusile.passes.rewriting import rewrite, rule
 from fusile.passes.simplify.canonicalize import simplify
-from fusile.targets.cpu.codegen.dots import WORD, Dot
 from fusile.targets.cpu.codegen.isa import Isa
-from fusile.targets.cpu.microkernels.tile import tile_for
+from fusile.targets.cpu.microkernels.microkernel import WORD
 from fusile.targets.cpu.ops.integer_panels import IntegerPanels
 from fusile.targets.cpu.ops.integer_winograd import IntegerWinograd, transform_weights
-from fusile.targets.cpu.ops.packed import Pack
+from fusile.targets.cpu.ops.packed import Pack, extended
 from fusile.targets.cpu.ops.packed_quantized import (
     NIBBLE_SHIFTS,
     NIBBLES,
@@ -29,7 +27,8 @@ from fusile.targets.cpu.ops.packed_quantized import (
     PackedIntegerConvolution,
     PackedIntegerMatMul,
 )
-from fusile.targets.cpu.passes.pack_weights import is_depthwise, padded
+from fusile.targets.cpu.ops.winograd import tiled_axes
+from fusile.targets.cpu.passes.pack_weights import is_depthwise, padded_pixels
 from fusile.targets.cpu.planning.plans import Plan, Planner, likeliest, plans_for
 
 _NIBBLE = 15
@@ -37,7 +36,6 @@ _NIBBLE = 15
 
 def pack_quantized(module: Module, isa: Isa, threads: int = 1, choose: Planner = likeliest) -> None:
     """Their weights are literals, since `fold_quantization` takes no others."""
-    width, dot = tile_for(isa, FLOAT32).columns, Dot.of(isa)
 
     @rule(IntegerMatMul, IntegerConvolution, DequantizingMatMul)
     def pack(at: Instruction) -> Instruction | None:
@@ -45,14 +43,10 @@ def pack_quantized(module: Module, isa: Isa, threads: int = 1, choose: Planner =
             return None
         plan = choose(at, plans_for(at, isa, threads))
         if isinstance(at.op, DequantizingMatMul):
-            return _dequantizing_matmul(at, at.op, plan, width)
+            return _dequantizing_matmul(at, at.op, plan)
         if isinstance(at.op, IntegerConvolution):
-            return (
-                _winograd(at, at.op, plan, width)
-                if plan.winograd
-                else _integer_convolution(at, at.op, plan, width, dot)
-            )
-        return _integer_matmul(at, plan, width, dot)
+            return _winograd(at, at.op, plan) if plan.winograd else _integer_convolution(at, at.op, plan)
+        return _integer_matmul(at, plan)
 
     if rewrite(module, [pack]):
         simplify(module)
@@ -65,30 +59,28 @@ def _in_whole_words(x: Instruction, axis: int) -> Instruction:
     return Concat(axis)(x, Broadcast(x.shape.resized(axis, spare).dims)(Literal(np.zeros((), UINT8))()))
 
 
-def _extended(array: Array, axis: int, multiple: int) -> Array:
-    widths = [(0, -size % multiple * (at == axis % array.ndim)) for at, size in enumerate(array.shape)]
-    return np.pad(array, widths) if array.shape[axis] % multiple else array
-
-
-def _integer_matmul(at: Instruction, plan: Plan, width: int, dot: Dot) -> Instruction:
-    a, weights = _in_whole_words(at.inputs[0], -1), _extended(at.inputs[1].op.evaluate(), 0, WORD)
-    run = len(weights) // WORD
-    panels = IntegerPanels.of(weights[np.newaxis], run, width, dot)
-    op = PackedIntegerMatMul(columns=weights.shape[1], chain=panels.chain, run=run, centre=dot.centre, **plan.blocks)
+def _integer_matmul(at: Instruction, plan: Plan) -> Instruction:
+    a, weights = _in_whole_words(at.inputs[0], -1), extended(at.inputs[1].op.evaluate(), 0, WORD)
+    micro, run = plan.microkernel, len(weights) // WORD
+    panels = IntegerPanels.of(weights[np.newaxis], run, micro.columns, micro.saturates)
+    op = PackedIntegerMatMul(
+        columns=weights.shape[1], chain=panels.chain, run=run, centre=micro.centre, **plan.attributes
+    )
     sums = op(a, Literal(panels.lines)(), Literal(panels.places)())
-    return Add()(sums, Literal(dot.centre * weights.sum(0, INT32))()) if dot.centre else sums
+    return Add()(sums, Literal(micro.centre * weights.sum(0, INT32))()) if micro.centre else sums
 
 
-def _integer_convolution(at: Instruction, op: IntegerConvolution, plan: Plan, width: int, dot: Dot) -> Instruction:
+def _integer_convolution(at: Instruction, op: IntegerConvolution, plan: Plan) -> Instruction:
     x, literal, zero = at.inputs
     (batch, _, *spatial), (filters, channels, *window) = x.dims, (weights := literal.op.evaluate()).shape
     if channels % WORD:
         x = _in_whole_words(Reshape((batch, op.groups, channels, *spatial))(x), 2)
         x = with_channels_last(Reshape((batch, op.groups * x.dims[2], *spatial))(x))
-    by_window = _extended(np.moveaxis(weights, 1, -1), -1, WORD)
+    by_window = extended(np.moveaxis(weights, 1, -1), -1, WORD)
     matrices = by_window.reshape(op.groups, filters // op.groups, -1).swapaxes(1, 2)
     run = by_window.shape[-1] // WORD * (window[-1] if op.groups == op.dilations[-1] == 1 else 1)
-    panels = IntegerPanels.of(matrices, run, width, dot)
+    micro = plan.microkernel
+    panels = IntegerPanels.of(matrices, run, micro.columns, micro.saturates)
     packed = PackedIntegerConvolution(
         strides=op.strides,
         dilations=op.dilations,
@@ -98,25 +90,30 @@ def _integer_convolution(at: Instruction, op: IntegerConvolution, plan: Plan, wi
         filters=filters,
         chain=panels.chain,
         run=run,
-        centre=dot.centre,
-        **plan.blocks,
+        centre=micro.centre,
+        **plan.attributes,
     )
-    pixels = Transpose(channels_last(x.shape.rank))(with_channels_last(padded(x, op, zero)))
-    return _less_zero(packed(pixels, Literal(panels.lines)(), Literal(panels.places)()), weights, zero, dot.centre)
+    pixels = padded_pixels(x, op, zero)
+    return _less_zero(packed(pixels, Literal(panels.lines)(), Literal(panels.places)()), weights, zero, micro.centre)
 
 
-def _winograd(at: Instruction, op: IntegerConvolution, plan: Plan, width: int) -> Instruction:
+def _winograd(at: Instruction, op: IntegerConvolution, plan: Plan) -> Instruction:
     x, literal, zero = at.inputs
     weights = literal.op.evaluate()
+    window = weights.shape[2:]
     packed = IntegerWinograd(
+        dilations=op.dilations,
         pads=op.pads,
         channels_last=op.channels_last,
-        size=plan.winograd,
+        window=window,
+        groups=1,
         filters=len(weights),
-        block_tiles=plan.rows,
-        least_tasks=plan.tasks,
+        **plan.attributes,
     )
-    return _less_zero(packed(x, Literal(transform_weights(weights, plan.panels, width))(), zero), weights, zero, 0)
+    transformed = transform_weights(
+        weights, tiled_axes(op, window, plan.winograd), plan.panels, plan.microkernel.columns
+    )
+    return _less_zero(packed(x, Literal(transformed)(), zero), weights, zero, 0)
 
 
 def _less_zero(sums: Instruction, weights: Array, zero: Instruction, centre: int) -> Instruction:
@@ -125,7 +122,7 @@ def _less_zero(sums: Instruction, weights: Array, zero: Instruction, centre: int
     return Sub()(sums, Mul()(Sub()(Convert(INT32)(zero), Literal(np.array(centre, INT32))()), totals))
 
 
-def _dequantizing_matmul(at: Instruction, op: DequantizingMatMul, plan: Plan, width: int) -> Instruction:
+def _dequantizing_matmul(at: Instruction, op: DequantizingMatMul, plan: Plan) -> Instruction:
     levels, scales, zeros = (x.op.evaluate() for x in at.inputs[1:])
     low, high = int(levels.min()), int(levels.max())
     centre_fits = max(high - int(zeros.min()), int(zeros.max()) - low) <= np.iinfo(INT8).max
@@ -144,5 +141,5 @@ def _dequantizing_matmul(at: Instruction, op: DequantizingMatMul, plan: Plan, wi
     arrays = [stored, scales]
     if zeros.any():
         arrays.append(zeros.astype(INT8 if np.array_equal(zeros.astype(INT8), zeros) else INT16))
-    packed = PackedDequantizingMatMul(columns=levels.shape[1], group=op.group, per_line=per_line, **plan.blocks)
-    return packed(at.inputs[0], *(Literal(Pack(width).evaluate(array))() for array in arrays))
+    packed = PackedDequantizingMatMul(columns=levels.shape[1], group=op.group, per_line=per_line, **plan.attributes)
+    return packed(at.inputs[0], *(Literal(Pack(plan.microkernel.columns).evaluate(array))() for array in arrays))

@@ -3,21 +3,22 @@
 import numpy as np
 
 from fusile.ir.builtins import Literal
-from fusile.ir.dims import product, static, typical
-from fusile.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, Array, working_type
+from fusile.ir.dims import product, typical
+from fusile.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, Array, DType, working_type
 from fusile.ir.evaluate import evaluate_constant
 from fusile.ir.module import Instruction, Module
 from fusile.ops.indexing import Concat
 from fusile.ops.matmul import Anchor, MatMul
 from fusile.ops.memory import unwrapped
 from fusile.ops.pointwise import Convert, Layout, Mul, Pointwise
-from fusile.ops.views import Broadcast, Reshape, Transpose, inverse_order
-from fusile.ops.window import Convolution
+from fusile.ops.views import Broadcast, Reshape, Transpose, View, inverse_order
+from fusile.ops.window import Convolution, channels_last
 from fusile.passes.fuse.choose_layouts import with_channels_last
+from fusile.passes.quantize.lower_precision import can_narrow
 from fusile.passes.rewriting import rewrite, rule, scalar_value
 from fusile.targets.cpu.codegen.isa import Isa
 from fusile.targets.cpu.codegen.pointer import NATIVE_TYPES
-from fusile.targets.cpu.microkernels.tile import tile_for
+from fusile.targets.cpu.microkernels.microkernel import Microkernel
 from fusile.targets.cpu.ops.packed import DirectMatMul, Pack, PackedConvolution, PackedMatMul
 from fusile.targets.cpu.ops.winograd import FILTER_TRANSFORMS, WinogradConvolution, transform_weights
 from fusile.targets.cpu.planning.plans import Planner, likeliest, plans_for
@@ -42,17 +43,23 @@ def widen_sums(module: Module) -> None:
     rewrite(module, [_widen])
 
 
-def pack_weights(module: Module, isa: Isa, threads: int = 1, choose: Planner = likeliest) -> None:
-    """Constant operands are packed now. Others are packed by a kernel, or by the product itself as it goes."""
-    packed: dict[Instruction, Instruction] = {}
+def pack_weights(
+    module: Module, isa: Isa, threads: int = 1, choose: Planner = likeliest, narrow: DType | None = None
+) -> None:
+    """Constant operands are packed now. Others are packed by a kernel, or by the product itself as it goes.
 
-    def panels(matrix: Instruction) -> Instruction:
-        if not ((result := packed.pop(matrix, None)) and result.module):
-            result = Pack(tile_for(isa, matrix.dtype).columns)(matrix)
+    With `narrow`, packed weights are rounded to that type, and both operands where a microkernel multiplies it.
+    """
+    packed: dict[tuple[Instruction, Pack, DType | None], Instruction] = {}
+
+    def panels(matrix: Instruction, micro: Microkernel, rounded: DType | None) -> Instruction:
+        op = Pack(micro.columns, pairs=micro.per_word == 2)
+        if not ((result := packed.pop((matrix, op, rounded), None)) and result.module):
+            result = op(matrix)
             if (data := _known(matrix)) is not None:
-                result = Literal(result.op.evaluate(_narrowest(data)))()
+                result = Literal(op.evaluate(data if op.pairs else _stored(data, isa, rounded)))()
         if len(matrix.readers) > 1:  # after its last reader, the original may be freed
-            packed[matrix] = result
+            packed[matrix, op, rounded] = result
         return result
 
     @rule(MatMul, Convolution)
@@ -61,40 +68,52 @@ def pack_weights(module: Module, isa: Isa, threads: int = 1, choose: Planner = l
             return None
         if is_depthwise(at):
             return _with_channel_vectors(at)
-        plan, (x, weights) = choose(at, plans_for(at, isa, threads)), at.inputs
-        blocks = plan.blocks
+        rounded = narrow if narrow is not None and can_narrow(at, narrow) else None
+        exact = at.dtype == FLOAT32 and all(map(_holds_bfloat16, at.inputs))
+        plan, (x, weights) = choose(at, plans_for(at, isa, threads, BFLOAT16 if exact else rounded)), at.inputs
+        micro = plan.microkernel
         if isinstance(op := at.op, MatMul):
+            x = _converted(x, micro.dtype)
             if _known(weights) is None and typical(at.dims[-2]) <= _DIRECT_ROWS:
                 scale, weights = _without_scale(weights)
-                return DirectMatMul(repeat=op.repeat, scale=scale, **blocks)(x, weights)
-            return PackedMatMul(repeat=op.repeat, columns=weights.dims[-1], **blocks)(x, panels(weights))
+                return DirectMatMul(repeat=op.repeat, scale=scale, **plan.attributes)(x, weights)
+            product_op = PackedMatMul(repeat=op.repeat, columns=weights.dims[-1], **plan.attributes)
+            return product_op(x, panels(weights, micro, rounded))
         assert isinstance(op, Convolution)
         filters, channels, *window = weights.dims
+        shared = {
+            "strides": op.strides,
+            "dilations": op.dilations,
+            "channels_last": op.channels_last,
+            **plan.attributes,
+        }
+        shared |= {"groups": op.groups, "window": tuple(window), "filters": filters}
         if plan.winograd:
-            transformed = transform_weights(
-                weights.op.evaluate(), FILTER_TRANSFORMS[plan.winograd], plan.panels, tile_for(isa, at.dtype).columns
+            tiled = WinogradConvolution(pads=op.pads, **shared)
+            transform = FILTER_TRANSFORMS[max(plan.winograd)]
+            data = transform_weights(
+                weights.op.evaluate(), tiled.axes, transform, op.groups, plan.panels, micro.columns
             )
-            return WinogradConvolution(
-                pads=op.pads,
-                channels_last=op.channels_last,
-                size=plan.winograd,
-                filters=static(filters),
-                block_tiles=plan.rows,
-                least_tasks=plan.tasks,
-            )(x, Literal(transformed)())
+            return tiled(x, Literal(data)())
         by_window = Transpose((0, *range(2, weights.shape.rank), 1))(weights)
         by_group = Reshape((op.groups, filters // op.groups, product(window) * channels))(by_window)
-        return PackedConvolution(
-            strides=op.strides,
-            dilations=op.dilations,
-            channels_last=op.channels_last,
-            groups=op.groups,
-            window=tuple(window),
-            filters=filters,
-            **blocks,
-        )(with_channels_last(padded(x, op, Literal(np.zeros((), x.dtype))())), panels(Transpose((0, 2, 1))(by_group)))
+        pixels = _converted(padded_pixels(x, op, Literal(np.zeros((), x.dtype))()), micro.dtype)
+        return PackedConvolution(**shared)(pixels, panels(Transpose((0, 2, 1))(by_group), micro, rounded))
 
     rewrite(module, [pack])
+
+
+def _converted(x: Instruction, dtype: DType) -> Instruction:
+    return x if x.dtype == dtype else Convert(dtype)(x)
+
+
+def _holds_bfloat16(x: Instruction) -> bool:
+    """As the operands of a model in that type do."""
+    while isinstance(x.op, View | Layout):
+        [x] = x.inputs
+    if isinstance(x.op, Literal):
+        return _is_exact(x.op.data, BFLOAT16)
+    return isinstance(x.op, Convert) and x.inputs[0].dtype == BFLOAT16
 
 
 def _without_scale(b: Instruction) -> tuple[float, Instruction]:
@@ -125,20 +144,24 @@ def _known(at: Instruction) -> Array | None:
     return data
 
 
-def _narrowest(weights: Array) -> Array:
-    """Weights that are exactly 16-bit values are stored as such: half the memory traffic, at no loss."""
-    if weights.dtype == FLOAT32 and weights.size >= _NARROWED_FROM:
-        for narrow in (BFLOAT16, FLOAT16):
-            with np.errstate(all="ignore"):
-                if all(
-                    np.array_equal(part.astype(narrow).astype(FLOAT32), part) for part in (weights.flat[:64], weights)
-                ):
-                    return weights.astype(narrow)
-    return weights
+def _stored(weights: Array, isa: Isa, rounded: DType | None) -> Array:
+    """Weights that are 16-bit values, or are `rounded` to some, are stored as such: half the memory traffic."""
+    if weights.dtype != FLOAT32:
+        return weights
+    widened_quickly = [BFLOAT16, FLOAT16] if isa.has("f16c") or not isa.is_x86 else [BFLOAT16]
+    kinds = widened_quickly if weights.size >= _NARROWED_FROM else []
+    if rounded is not None:
+        return weights.astype(rounded).astype(rounded if rounded in kinds else FLOAT32, copy=False)
+    return next((weights.astype(narrow) for narrow in kinds if _is_exact(weights, narrow)), weights)
 
 
-def padded(x: Instruction, op: Convolution, zero: Instruction) -> Instruction:
-    """By concatenation, so that the producer can write straight into the padded buffer."""
+def _is_exact(weights: Array, narrow: DType) -> bool:
+    with np.errstate(all="ignore"):
+        return all(np.array_equal(part.astype(narrow).astype(FLOAT32), part) for part in (weights.flat[:64], weights))
+
+
+def padded_pixels(x: Instruction, op: Convolution, zero: Instruction) -> Instruction:
+    """[batch, *spatial, channels]. It pads by concatenation, so that the producer can write into the padded buffer."""
     rank = len(op.strides)
     for axis in reversed(range(2, 2 + rank)):
         before, after = (
@@ -146,7 +169,7 @@ def padded(x: Instruction, op: Convolution, zero: Instruction) -> Instruction:
             for pad in op.pads[axis - 2 :: rank]
         )
         x = Concat(axis)(*before, x, *after) if before or after else x
-    return x
+    return Transpose(channels_last(x.shape.rank))(with_channels_last(x))
 
 
 def _with_channel_vectors(at: Instruction) -> Instruction | None:

@@ -17,6 +17,7 @@ from fusile.targets.cpu.passes.pack_forests import pack_forests
 from fusile.targets.cpu.passes.pack_quantized import pack_quantized
 from fusile.targets.cpu.passes.pack_weights import pack_weights, widen_sums
 from fusile.targets.cpu.passes.requantize import merge_scales, round_to_bytes, skip_unstored_bytes
+from fusile.targets.cpu.passes.store_narrow import store_narrow
 from fusile.targets.cpu.planning.plans import Planner
 
 
@@ -38,12 +39,12 @@ def cpu_passes(options: Options, isa: Isa, threads: int, choose: Planner) -> lis
         passes.rewrite_quantization,
         passes.simplify,
         passes.merge_products,
-        *((*narrowing, widen_sums) if (narrowing := options.precision_passes()) else ()),
         merge_scales,
         partial(pack_forests, isa=isa, threads=threads),
         passes.choose_layouts,
         partial(pack_quantized, isa=isa, threads=threads, choose=choose),
-        partial(pack_weights, isa=isa, threads=threads, choose=choose),
+        partial(pack_weights, isa=isa, threads=threads, choose=choose, narrow=options.narrow_type),
+        store_narrow,
         partial(passes.fuse, fusible=has_kernel),
         skip_unstored_bytes,
         fuse_attention,

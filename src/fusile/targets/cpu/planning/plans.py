@@ -1,51 +1,58 @@
-"""Choosing each product's algorithm and blocks, from its sizes and the processor's caches."""
+"""Choosing each product's algorithm, microkernel and blocks, from its sizes and the processor."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from math import ceil
+from functools import partial
+from math import ceil, prod
 from typing import Any
 
 import numpy as np
 
 from fusile.ir.builtins import Literal
-from fusile.ir.dims import Expr, product, typical
-from fusile.ir.dtypes import FLOAT32
+from fusile.ir.dtypes import BFLOAT16, FLOAT32, INT16, INT32, UINT8, Array, DType
 from fusile.ir.module import Instruction
 from fusile.ops.quantized_products import DequantizingMatMul, IntegerConvolution, IntegerMatMul
 from fusile.ops.window import Convolution
-from fusile.targets.cpu.codegen.dots import WORD, Dot
 from fusile.targets.cpu.codegen.isa import Isa
-from fusile.targets.cpu.microkernels.tile import NARROW_STREAMS, tile_for
+from fusile.targets.cpu.microkernels.catalogue import microkernels_for
+from fusile.targets.cpu.microkernels.microkernel import Microkernel
+from fusile.targets.cpu.microkernels.routines import NARROW_STREAMS
 from fusile.targets.cpu.ops import integer_winograd, winograd
+from fusile.targets.cpu.ops.winograd import TiledAxis
+from fusile.targets.cpu.planning.costs import Sizes, direct_cost, winograd_cost, winograd_depth
 
-# The cost model's unit is the time of one multiply-add in the register tile.
-_FETCH = 16  # of a weight from memory
-_TRANSFORM = 24  # of one element of a Winograd tile
-_BYTE_WORD = 1.7  # four bytes times four, without a dot product
-_HALF_WORD = 1.1  # two int16 times two
+# What the cost model must promise, before a plan leaves the tile and the windows that it was fitted to.
+_OTHER_TILE = 1.05
+_OTHER_WINDOW = 1.2
+
 _TASKS_PER_THREAD = 4  # so that a slow thread's work can be taken over
-
 _PIECE_SHARE = 1.5  # of the first-level cache: a piece of a panel may stream from the second, and long ones do best
 _ROWS_SHARE = 0.56  # of the second-level cache, for a block's rows
-_MOST_TILES = 64
+_MOST_ROWS, _LEAST_ROWS = 384, 24  # in a block
 _BLOCK_PANELS = 6
 _WINOGRAD_SHARE = 0.5  # of the second-level cache, for the transformed tiles and their sums
 _WINOGRAD_FILTERS = 32  # that are multiplied before their sums are transformed back
-_WINOGRAD_LEAST_TILES = 5  # register tiles in a block, which share each weight that is fetched
+_WINOGRAD_LEAST_ROWS = 30  # tiles in a block, which share each weight that is fetched
+_WINOGRAD_MOST_DEPTH = 1024  # that chunks may make, since it is not taken in pieces
 
 
 @dataclass(frozen=True)
 class Plan:
+    microkernel: Microkernel
     rows: int  # in a task's block; for Winograd, tiles
     panels: int
     depth: int = 0  # of a piece
-    winograd: int = 0  # the size of its tiles, if that algorithm is used
+    winograd: tuple[int, ...] = ()  # the size of its tiles on each axis, if that algorithm is used
     tasks: int = 0  # the fewest that Winograd makes
 
     @property
-    def blocks(self) -> dict[str, Any]:
-        """As the attributes of a `Blocked` operator."""
-        return {"block_rows": self.rows, "block_panels": self.panels, "block_depth": self.depth}
+    def attributes(self) -> dict[str, Any]:
+        """Of a `Blocked` operator, or of a Winograd convolution."""
+        micro = self.microkernel
+        tiled = {"microkernel": micro.name, "tile": (micro.rows, micro.vectors)}
+        if self.winograd:
+            return tiled | {"sizes": self.winograd, "block_tiles": self.rows, "least_tasks": self.tasks}
+        return tiled | {"block_rows": self.rows, "block_panels": self.panels, "block_depth": self.depth}
 
 
 Planner = Callable[[Instruction, list[Plan]], Plan]
@@ -55,93 +62,112 @@ def likeliest(at: Instruction, plans: list[Plan]) -> Plan:
     return plans[0]
 
 
-@dataclass(frozen=True)
-class _Sizes:
-    """Of a product, with an open batch taken as one: that is where a poor plan costs most."""
+def plans_for(at: Instruction, isa: Isa, threads: int, narrow: DType | None = None) -> list[Plan]:
+    """For a matmul or a convolution that is not depthwise, whose operands may be rounded to `narrow`.
 
-    batch: int
-    rows: int
-    columns: int
-    depth: int
-
-    @staticmethod
-    def of(at: Instruction) -> "_Sizes":
-        dims = [
-            1 if axis == 0 and isinstance(dim, Expr) and at.shape.rank > 2 else typical(dim)
-            for axis, dim in enumerate(at.dims)
-        ]
-        right = at.inputs[1].dims
-        if isinstance(at.op, Convolution):
-            pixels = typical(product(dims[2:]))
-            return _Sizes(at.op.groups, dims[0] * pixels, dims[1] // at.op.groups, typical(product(right[1:])))
-        stacked = typical(product(dims[:-2]))
-        shared = product(right[:-2]) == 1
-        return _Sizes(1 if shared else stacked, dims[-2] * (stacked if shared else 1), dims[-1], typical(right[-2]))
-
-
-def plans_for(at: Instruction, isa: Isa, threads: int) -> list[Plan]:
-    """For a matmul or a convolution that is not depthwise. The first is the best guess; tuning tries the others."""
-    sizes = _Sizes.of(at)
-    words, pace = sizes, 1.0
-    if isinstance(at.op, IntegerMatMul | IntegerConvolution):
-        words, pace = replace(sizes, depth=ceil(sizes.depth / WORD)), _BYTE_WORD
-    ranked = [(words.depth * sizes.columns * max(pace * sizes.rows, _FETCH), _blocks(at, words, isa, threads))]
-    ranked += [_winograd(at, sizes, size, isa, threads) for size in _winograd_sizes(at, isa)]
+    The first is the best guess; tuning tries the others.
+    """
+    sizes = Sizes.of(at)
+    ranked = [*_direct_plans(at, sizes, isa, threads, narrow), *_winograd_plans(at, sizes, isa, threads)]
     best, *others = (plan for _, plan in sorted(ranked, key=lambda pair: pair[0]))
-    step = tile_for(isa, at.dtype).rows
-    half = max(best.rows // step // 2, 1) * step
+    step = best.microkernel.rows
     nearby = [
-        replace(best, rows=half),
+        replace(best, rows=max(best.rows // step // 2, 1) * step),
         replace(best, rows=2 * best.rows),
         replace(best, depth=2 * best.depth, tasks=2 * best.tasks),
+        replace(best, panels=max(best.panels // 2, 1)),
+        replace(best, panels=2 * best.panels),
     ]
-    nearby += [replace(best, panels=max(best.panels // 2, 1)), replace(best, panels=2 * best.panels)]
     return list(dict.fromkeys([best, *others, *nearby]))
 
 
-def _blocks(at: Instruction, sizes: _Sizes, isa: Isa, threads: int) -> Plan:
-    tile, item = tile_for(isa, at.dtype), at.dtype.itemsize
-    line, panels = tile.columns * item, ceil(sizes.columns / tile.columns)
-    depth = max(int(isa.first_cache * _PIECE_SHARE) // line // 8 * 8, 8)
-    row_bytes = (min(depth, sizes.depth) + _BLOCK_PANELS * tile.columns) * item  # of the left matrix and of the sums
-    rows = max(min(int(isa.second_cache * _ROWS_SHARE) // row_bytes // tile.rows, _MOST_TILES), 1) * tile.rows
-    width = _BLOCK_PANELS
+def _best_tiles(
+    offered: Sequence[Microkernel], columns: int, cost: Callable[[Microkernel], float]
+) -> list[tuple[float, Microkernel]]:
+    """The two cheapest, of those that leave no vector of a lone panel empty."""
+    fitting = [micro for micro in offered if micro.columns - micro.lanes < max(columns, 1)]
+    costs = [(cost(micro) * (_OTHER_TILE if rank else 1), micro) for rank, micro in enumerate(fitting)]
+    return sorted(costs, key=lambda pair: pair[0])[:2]
+
+
+def _direct_plans(
+    at: Instruction, sizes: Sizes, isa: Isa, threads: int, narrow: DType | None
+) -> Iterator[tuple[float, Plan]]:
+    if isinstance(at.op, DequantizingMatMul):
+        yield 0, _blocks(at, sizes, microkernels_for(isa, at.dtype, at.dtype)[0], threads)
+        return
+    types = [UINT8 if isinstance(at.op, IntegerMatMul | IntegerConvolution) else at.dtype]
+    if narrow is not None and narrow == BFLOAT16 and _has_whole_pairs(at):
+        types.append(BFLOAT16)
+    for dtype in types:
+        offered = microkernels_for(isa, dtype, at.dtype)
+        for cost, micro in _best_tiles(offered, sizes.columns, lambda x: direct_cost(sizes, x, narrow is not None)):
+            yield cost, _blocks(at, sizes, micro, threads)
+
+
+def _has_whole_pairs(at: Instruction) -> bool:
+    """A word cannot hold channels of two pixels, unless those happen to be neighbours in memory."""
+    return not isinstance(at.op, Convolution) or at.inputs[1].dims[1] % 2 == 0
+
+
+def _blocks(at: Instruction, sizes: Sizes, micro: Microkernel, threads: int) -> Plan:
+    isa, item, panels = micro.isa, micro.sums.itemsize, ceil(sizes.columns / micro.columns)
+    lines = max(int(isa.first_cache * _PIECE_SHARE) // (micro.columns * item) // 8 * 8, 8)
+    row_words = min(lines, ceil(sizes.depth / micro.per_word)) + _BLOCK_PANELS * micro.columns  # and its sums
+    rows = max(min(int(isa.second_cache * _ROWS_SHARE) // (row_words * item), _MOST_ROWS) // micro.rows, 1) * micro.rows
+    width, depth = _BLOCK_PANELS, lines * micro.per_word
     wanted = _TASKS_PER_THREAD * threads if threads > 1 else 1
-    while sizes.batch * ceil(sizes.rows / rows) * ceil(panels / width) < wanted and (width > 1 or rows > 4 * tile.rows):
-        if width > 1 and (sizes.rows <= sizes.columns or rows <= 4 * tile.rows):
+    while sizes.batch * ceil(sizes.rows / rows) * ceil(panels / width) < wanted and (width > 1 or rows > _LEAST_ROWS):
+        if width > 1 and (sizes.rows <= sizes.columns or rows <= _LEAST_ROWS):
             width = ceil(width / 2)
         else:
-            rows = ceil(rows / tile.rows / 2) * tile.rows
+            rows = ceil(rows / micro.rows / 2) * micro.rows
     if isinstance(at.op, DequantizingMatMul):  # a single row would do the work of the missing ones anyway
-        return Plan(rows, ceil(width / NARROW_STREAMS) * NARROW_STREAMS, depth)
+        return Plan(micro, rows, ceil(width / NARROW_STREAMS) * NARROW_STREAMS, depth)
     fair = (fewer for fewer in range(width, width // 2, -1) if ceil(panels / fewer) % threads == 0)
-    return Plan(rows, next(fair, width), depth)
+    return Plan(micro, rows, next(fair, width), depth)
 
 
-def _winograd_sizes(at: Instruction, isa: Isa) -> tuple[int, ...]:
-    match at.op, at.inputs[1].op:
-        case Convolution(strides=(1, 1), dilations=(1, 1), groups=1), Literal(weights):
-            if weights.shape[2:] != winograd.WINDOW or not weights.size:
-                return ()
-            if not isinstance(at.op, IntegerConvolution):
-                return winograd.SIZES if at.dtype == FLOAT32 and np.isfinite(weights).all() else ()
-            # A true dot product of bytes leaves little to gain, and a vector of bytes has no masked load.
-            fits = Dot.of(isa) is Dot.PAIRS and weights.shape[1] % (isa.vector_bytes // 2) == 0
-            return (integer_winograd.SIZE,) if fits and integer_winograd.is_exact_for(weights) else ()
-    return ()
+def _winograd_plans(at: Instruction, sizes: Sizes, isa: Isa, threads: int) -> Iterator[tuple[float, Plan]]:
+    if not isinstance(op := at.op, Convolution) or not isinstance(at.inputs[1].op, Literal):
+        return
+    weights = at.inputs[1].op.data
+    window = weights.shape[2:]
+    long = [axis for axis, taps in enumerate(window) if taps > 1 and op.strides[axis] == 1]
+    transformed = sorted(long, key=lambda axis: window[axis] > 2)[-2:]
+    if not transformed or not weights.size:
+        return
+    plain = window == (3, 3) and len(transformed) == 2 and op.groups == 1
+    offered, tile_sizes = _winograd_means(at, weights, isa, plain)
+    for size in tile_sizes:
+        axes = winograd.tiled_axes(op, window, [size if axis in transformed else 1 for axis in range(len(window))])
+        if winograd_depth(sizes, axes) <= max(_WINOGRAD_MOST_DEPTH, weights.shape[1]):
+            for cost, micro in _best_tiles(offered, sizes.columns, partial(winograd_cost, sizes, axes))[:1]:
+                yield cost * (1 if plain else _OTHER_WINDOW), _winograd_blocks(sizes, micro, axes, threads)
 
 
-def _winograd(at: Instruction, sizes: _Sizes, size: int, isa: Isa, threads: int) -> tuple[float, Plan]:
-    tile, places, channels = tile_for(isa, at.dtype), (size + 2) ** 2, sizes.depth // 9
-    pace = 1.0
-    if isinstance(at.op, IntegerConvolution):
-        channels, pace = channels // 2, _HALF_WORD
-    height, width = map(typical, at.dims[2:])
-    tiles = sizes.rows // max(height * width, 1) * ceil(height / size) * ceil(width / size)
-    cost = places * (
-        channels * sizes.columns * max(pace * tiles, _FETCH) + tiles * (channels + sizes.columns) * _TRANSFORM
+def _winograd_means(
+    at: Instruction, weights: Array, isa: Isa, plain: bool
+) -> tuple[Sequence[Microkernel], Sequence[int]]:
+    """The microkernels, and the sizes of tiles."""
+    if not isinstance(at.op, IntegerConvolution):
+        fits = at.dtype == FLOAT32 and np.isfinite(weights).all()
+        return microkernels_for(isa, FLOAT32, FLOAT32), winograd.SIZES if fits else ()
+    # A true dot product of bytes leaves little to gain, and a vector of bytes has no masked load.
+    fits = (
+        plain and microkernels_for(isa, UINT8, INT32)[0].saturates and weights.shape[1] % (isa.vector_bytes // 2) == 0
     )
-    panels = min(max(_WINOGRAD_FILTERS // tile.columns, 1), ceil(sizes.columns / tile.columns))
-    row_bytes = places * (channels + panels * tile.columns) * at.dtype.itemsize
-    tiles_in_block = max(int(isa.second_cache * _WINOGRAD_SHARE) // row_bytes // tile.rows, _WINOGRAD_LEAST_TILES)
-    return cost, Plan(tiles_in_block * tile.rows, panels, winograd=size, tasks=threads)
+    exact = fits and integer_winograd.is_exact_for(weights)
+    return microkernels_for(isa, INT16, INT32), (integer_winograd.SIZE,) if exact else ()
+
+
+def _winograd_blocks(sizes: Sizes, micro: Microkernel, axes: Sequence[TiledAxis], threads: int) -> Plan:
+    panels = min(max(_WINOGRAD_FILTERS // micro.columns, 1), ceil(sizes.columns / micro.columns))
+    while ceil(sizes.columns / micro.columns) % panels:  # a set that is not full would be multiplied all the same
+        panels -= 1
+    row_words = prod(axis.span for axis in axes) * (
+        winograd_depth(sizes, axes) // micro.per_word + panels * micro.columns
+    )
+    fitting = int(micro.isa.second_cache * _WINOGRAD_SHARE) // (row_words * micro.sums.itemsize)
+    rows = max(fitting // micro.rows, ceil(_WINOGRAD_LEAST_ROWS / micro.rows)) * micro.rows
+    return Plan(micro, rows, panels, winograd=tuple(axis.size for axis in axes), tasks=threads)

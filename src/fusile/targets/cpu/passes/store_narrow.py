@@ -1,0 +1,21 @@
+"""Storing in bfloat16 what products read in that type."""
+
+from fusile.ir.dtypes import BFLOAT16
+from fusile.ir.module import Instruction, Module
+from fusile.ops.pointwise import Convert, Layout
+from fusile.ops.views import Slice
+from fusile.passes.quantize.lower_precision import narrow_at_the_source, only_chooses
+from fusile.targets.cpu.ops.packed import Blocked
+
+
+def _commutes(x: Instruction) -> bool:
+    """What else is cut from a tensor, such as keys beside the queries, is rounded only as it is packed."""
+    return (only_chooses(x) and not isinstance(x.op, Slice)) or (isinstance(x.op, Layout) and len(x.readers) == 1)
+
+
+def store_narrow(module: Module) -> None:
+    """Moves the conversions that `pack_weights` has made to where the values are computed."""
+    made = {at.inputs[0] for at in module if isinstance(at.op, Blocked) and at.inputs[0].op == Convert(BFLOAT16)}
+    if made:
+        own = {at for at in module if isinstance(at.op, Convert)} - made
+        narrow_at_the_source(module, BFLOAT16, own, _commutes)

@@ -1,0 +1,70 @@
+"""The cost model. Its unit is the time of one multiply-add, in one lane of a microkernel."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import ceil, prod
+
+from fusile.ir.dims import Expr, Size, product, typical
+from fusile.ir.dtypes import BFLOAT16
+from fusile.ir.module import Instruction
+from fusile.ops.window import Convolution
+from fusile.targets.cpu.microkernels.microkernel import Microkernel
+from fusile.targets.cpu.ops.winograd import TiledAxis
+
+_FETCH = 16  # of a word of weights from memory
+_TRANSFORM = 24  # of one element of a Winograd tile
+_ROUND = 8  # of one element of an operand, to bfloat16
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """Of a product, with an open batch taken as one: that is where a poor plan costs most."""
+
+    batch: int
+    rows: int
+    exact_columns: Size
+    depth: int
+    image: tuple[int, ...] = ()  # of a convolution's result
+    taps: int = 1
+
+    @staticmethod
+    def of(at: Instruction) -> "Sizes":
+        dims = [
+            1 if axis == 0 and isinstance(dim, Expr) and at.shape.rank > 2 else typical(dim)
+            for axis, dim in enumerate(at.dims)
+        ]
+        right = at.inputs[1].dims
+        if isinstance(at.op, Convolution):
+            depth, taps = typical(product(right[1:])), max(typical(product(right[2:])), 1)
+            return Sizes(at.op.groups, dims[0] * prod(dims[2:]), at.dims[1] // at.op.groups, depth, (*dims[2:],), taps)
+        stacked, shared = prod(dims[:-2]), product(right[:-2]) == 1
+        return Sizes(1 if shared else stacked, dims[-2] * (stacked if shared else 1), at.dims[-1], typical(right[-2]))
+
+    @property
+    def columns(self) -> int:
+        return typical(self.exact_columns)
+
+
+def direct_cost(sizes: Sizes, micro: Microkernel, halved: bool) -> float:
+    """With `halved`, float32 weights are stored in 16 bits."""
+    edge = micro.edge(sizes.columns) if isinstance(sizes.exact_columns, int) else 0
+    fetch = _FETCH / 2 if halved and micro.per_word == 1 else _FETCH
+    line = max(micro.cost(sizes.columns, edge) * sizes.rows, fetch * _padded(sizes.columns, micro))
+    rounding = _ROUND * sizes.rows * sizes.depth / sizes.taps if micro.dtype == BFLOAT16 else 0
+    return ceil(sizes.depth / micro.per_word) * line + rounding
+
+
+def winograd_cost(sizes: Sizes, axes: Sequence[TiledAxis], micro: Microkernel) -> float:
+    across = prod(typical(axis.tiles(length)) for axis, length in zip(axes, sizes.image, strict=True))
+    tiles, lines = sizes.rows // max(prod(sizes.image), 1) * across, winograd_depth(sizes, axes) // micro.per_word
+    line = max(micro.cost(sizes.columns) * tiles, _FETCH * _padded(sizes.columns, micro))
+    vectors = ceil(lines / micro.lanes) + ceil(sizes.columns / micro.lanes)
+    return prod(axis.span for axis in axes) * (lines * line + tiles * vectors * micro.lanes * _TRANSFORM)
+
+
+def winograd_depth(sizes: Sizes, axes: Sequence[TiledAxis]) -> int:
+    return sizes.depth // sizes.taps * prod(axis.chunks for axis in axes)
+
+
+def _padded(columns: int, micro: Microkernel) -> int:
+    return ceil(columns / micro.columns) * micro.columns
