@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import numpy as np
 
@@ -16,6 +16,8 @@ from fusile.ir.module import Module
 from fusile.ir.op import Call, ControlOp, Op
 from fusile.ir.shape import Shape
 from fusile.ops.declared import Declared
+
+T = TypeVar("T")
 
 _LAST_RESORT = 2  # the engine fixes the suspects whose size is 0 or 1 before all others
 
@@ -117,7 +119,8 @@ class Iteration(Control):
     carried: int = 0
     stacked: int = 0
 
-    def _split(self, operands: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Array], Sequence[Any]]:
+    def split(self, operands: Sequence[T]) -> tuple[Sequence[T], Sequence[T], Sequence[T]]:
+        """The carried operands, the first rows, and the rest."""
         end = self.carried + self.stacked
         return operands[: self.carried], operands[self.carried : end], operands[end:]
 
@@ -143,7 +146,7 @@ class Loop(Iteration, name="loop"):
     appends: tuple[int, ...] = ()
 
     def run(self, call: Call, limit: Array, proceed: Array, *operands: Any) -> Sequence[Any]:
-        carried, starts, captured = self._split(operands)
+        carried, starts, captured = self.split(operands)
         steps: list[Sequence[Array]] = []
         for count in range(self.first, int(limit)):
             if not proceed:
@@ -167,12 +170,12 @@ class Scan(Iteration, name="scan"):
     scanned: int = 1
 
     def requires(self, *inputs: Shape) -> Iterator[Guard]:
-        first, *others = self._split(inputs)[2][: self.scanned]
+        first, *others = self.split(inputs)[2][: self.scanned]
         for other in others:
             yield Guard(first.dims[0], "==", other.dims[0], "it cannot scan {} and {} rows together")
 
     def run(self, call: Call, *operands: Any) -> Sequence[Any]:
-        carried, starts, rest = self._split(operands)
+        carried, starts, rest = self.split(operands)
         scanned, captured = rest[: self.scanned], rest[self.scanned :]
         steps: list[Sequence[Array]] = []
         for row in range(len(scanned[0])):

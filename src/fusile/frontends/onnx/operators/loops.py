@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
+from fusile.builder.scans import no_rows
 from fusile.builder.subgraph import Subgraph, check_unrolled
 from fusile.builder.value import Value, concat, constant
 from fusile.errors import FusileError
@@ -13,7 +14,7 @@ from fusile.frontends.onnx.operators.containers import content
 from fusile.frontends.onnx.registry import imports
 from fusile.frontends.onnx.site import Site
 from fusile.ir.dims import Dim, Size, maximum
-from fusile.ir.dtypes import INT64, STRING
+from fusile.ir.dtypes import INT64
 from fusile.ir.inputs import UnrankedShape
 from fusile.ir.module import Instruction
 from fusile.ir.shape import OptionalShape, Shape, TupleShape
@@ -23,12 +24,6 @@ from fusile.ops.control import Loop
 _ENDLESS = 2**63 - 1
 _PLAUSIBLE_STEPS = 2**31 - 1  # a larger limit is a way to say "no limit"
 _PEELED_STEPS = 1  # often only the first step is special: it meets an empty list, or a scalar zero
-
-
-def no_rows(row: Shape) -> Value:
-    """An empty stack of rows like this. An unnamed dimension has size 0."""
-    dims = [0 if dim == Dim() else dim for dim in row.dims]
-    return constant("" if row.dtype == STRING else 0, row.dtype).broadcast(0, *dims)
 
 
 def stack_rows(rows: Sequence[Value], declared: Shape) -> Value:

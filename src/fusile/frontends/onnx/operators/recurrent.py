@@ -1,13 +1,14 @@
-"""RNN, GRU and LSTM: one matmul projects all inputs, and one scan takes the steps of both directions."""
+"""RNN, GRU and LSTM."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from fusile.builder.value import Value, apply, concat, iota, where
+from fusile.builder.recurrent import RecurrentLayer
+from fusile.builder.recurrent_cells import Cell, CoupledLstm, Gru, Lstm, Simple, chunks
+from fusile.builder.value import Value, apply, concat, where
 from fusile.errors import FusileError
-from fusile.frontends.onnx.operators.recurrent_cells import Cell, CoupledLstm, Gru, Lstm, Simple, activation, chunks
-from fusile.frontends.onnx.operators.scans import closed_scan
+from fusile.frontends.onnx.operators.recurrent_activations import named_activations
 from fusile.frontends.onnx.registry import imports
 from fusile.frontends.onnx.site import Site
 from fusile.ir.dims import Size
@@ -16,10 +17,7 @@ from fusile.ir.guards import Guard
 from fusile.ops.quantize import DequantizeLinear
 
 _BACKWARD = {"forward": (False,), "reverse": (True,), "bidirectional": (False, True)}
-
-
-def _by_direction(x: Value, count: int) -> list[Value]:
-    return [part.squeeze(0) for part in chunks(x, count, axis=0)]
+_USUAL_ACTIVATIONS = {1: ("Tanh",), 3: ("Sigmoid", "Tanh"), 4: ("Sigmoid", "Tanh", "Tanh")}  # by the number of gates
 
 
 def _expect(site: Site, name: str, value: Value, *dims: Size) -> Value:
@@ -55,7 +53,7 @@ class _Layer:
         return self.hidden_size or recurrence.dims[-1]
 
     def vectors(self, name: str, value: Value, length: Size) -> Value:
-        return _expect(self.site, name, value, len(self.backward), length)
+        return _expect(self.site, name, value, len(self.backward), length).unsqueeze(1)
 
     def biases(self, both: Value | None, recurrence: Value) -> list[Value]:
         """Those of the input and those of the recurrence."""
@@ -77,76 +75,31 @@ class _Layer:
         if x.rank != 3:
             raise FusileError(f"its input X must have rank 3, unlike {x.shape}")
         x = self._time_first(x)
-        (steps, batch, features), width, directions = x.dims, self.width(recurrence), len(self.backward)
-        units = self.cell.gates * width
-        weights = _expect(self.site, "W", weights, directions, units, features).reshape(directions * units, features)
-        recurrence = _expect(self.site, "R", recurrence, directions, units, width)
-        projected = x.astype(working_type(x.dtype)) @ weights.transpose(1, 0) + bias.reshape(directions * units)
+        (_, batch, features), width, directions = x.dims, self.width(recurrence), len(self.backward)
+        units, usual = self.cell.gates * width, _USUAL_ACTIVATIONS[self.cell.gates]
+        weights = _expect(self.site, "W", weights, directions, units, features).transpose(0, 2, 1)
+        recurrence = _expect(self.site, "R", recurrence, directions, units, width).transpose(0, 2, 1)
+        names = self.activations or usual * directions
+        functions = named_activations(names, len(usual), directions, self.activation_alpha, self.activation_beta)
+        cell = self.cell(recurrence, functions, extra, self.clip)
 
-        zeros = projected.like(0).broadcast(directions, batch, width)
+        zeros = weights.like(0).broadcast(directions, batch, width)
         starts = [
             _expect(self.site, name, self._time_first(given), *zeros.dims) if given else zeros
             for name, given in zip(("initial_h", "initial_c"), initial, strict=False)
         ]
-        states = [_by_direction(start, directions) for start in starts]
-        scanned = [chunks(projected, directions)]
-        if lengths:
-            lengths = _expect(self.site, "sequence_lens", lengths, batch).astype(INT64).unsqueeze(1)
-            scanned.append([iota(steps).reshape(steps, 1, 1) < lengths] * directions)
-
-        lasts, rows = self._scan(states, scanned, recurrence, extra)
-        finals = [concat([last.unsqueeze(0) for last in kind], 0) for kind in lasts]
-        finals = [self._time_first(where(lengths > 0, last, 0) if lengths else last).astype(x.dtype) for last in finals]
-        if not rows:
-            return [None, *finals]
-        hidden = concat([row.unsqueeze(1) for row in self._in_own_time(rows)], 1).astype(x.dtype)
-        return [hidden.move_axis(2, 0) if self.layout else hidden, *finals]
+        lengths = lengths and _expect(self.site, "sequence_lens", lengths, batch).astype(INT64)
+        layer = RecurrentLayer(cell, weights, bias, self.backward, stacks=self.site.wants(0))
+        finals = layer.run(self.site, x.astype(working_type(x.dtype)), starts, lengths)
+        hidden = finals.pop().astype(x.dtype) if layer.stacks else None
+        finals = [where(lengths.unsqueeze(1) > 0, last, 0) if lengths else last for last in finals]
+        return [
+            hidden.move_axis(2, 0) if hidden and self.layout else hidden,
+            *(self._time_first(last).astype(x.dtype) for last in finals),
+        ]
 
     def _time_first(self, x: Value) -> Value:
         return x.transpose(1, 0, 2) if self.layout else x
-
-    def _in_own_time(self, values: Sequence[Value]) -> list[Value]:
-        return [x.reverse(0) if backward else x for x, backward in zip(values, self.backward, strict=True)]
-
-    def _scan(
-        self, states: list[list[Value]], scanned: list[list[Value]], recurrence: Value, extra: Value | None
-    ) -> tuple[list[list[Value]], list[Value]]:
-        """The last states and the stacked hidden ones. Each inner list has an entry for each direction."""
-        directions = len(self.backward)
-        carried = [state for kind in states for state in kind]
-        inputs = [x for kind in scanned for x in self._in_own_time(kind)]
-
-        def step(values: Sequence[Value], capture: Callable[[Value], Value]) -> list[Value]:
-            cells = self._cells(capture(recurrence), extra and capture(extra))
-            results = [self._masked_step(cell, values[at::directions], len(states)) for at, cell in enumerate(cells)]
-            return [result for kind in zip(*results, strict=True) for result in kind]
-
-        if inputs[0].dims[0] == 1:  # as in streaming models
-            results = step([*carried, *(x.squeeze(0) for x in inputs)], lambda value: value)
-            results[len(carried) :] = [row.unsqueeze(0) for row in results[len(carried) :]]
-        else:
-            results = closed_scan(self.site, lambda body: step(body.inputs, body.capture), carried, inputs)
-        return [results[at : at + directions] for at in range(0, len(carried), directions)], results[len(carried) :]
-
-    def _masked_step(self, cell: Cell, values: Sequence[Value], kinds: int) -> list[Value]:
-        """Past a sequence's end its states stand still and its output is zero, so a backward scan starts there."""
-        old, (projected, *mask) = values[:kinds], values[kinds:]
-        new = cell.step(projected, *old)
-        output = new[0]
-        for running in mask:
-            new, output = [where(running, *pair) for pair in zip(new, old, strict=True)], where(running, output, 0)
-        return [*new, output] if self.site.wants(0) else [*new]
-
-    def _cells(self, recurrence: Value, extra: Value | None) -> Iterator[Cell]:
-        directions, count = len(self.backward), len(self.cell.default_activations)
-        names = self.activations or self.cell.default_activations * directions
-        if len(names) not in (directions * count, 2 * count):
-            raise FusileError(f"it needs {directions * count} activation functions, not {len(names)}")
-        alphas, betas = iter(self.activation_alpha), iter(self.activation_beta)
-        for at, matrix in enumerate(_by_direction(recurrence, directions)):
-            activations = [activation(name, alpha=alphas, beta=betas) for name in names[at * count : (at + 1) * count]]
-            own = extra and _by_direction(extra, directions)[at]
-            yield self.cell(matrix.transpose(1, 0), own, activations, self.clip)
 
 
 @imports("RNN")
@@ -183,7 +136,7 @@ def gru(
     if not linear_before_reset:
         return layer.run(x, weights, recurrence, own + recurrent, lengths, [hidden])
     *early, late = chunks(recurrent, 3)
-    bias = own + concat([*early, late.like(0).broadcast(*late.dims)], 1)
+    bias = own + concat([*early, late.like(0).broadcast(*late.dims)], -1)
     return layer.run(x, weights, recurrence, bias, lengths, [hidden], late)
 
 

@@ -3,44 +3,29 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 
+from fusile.builder.scans import close_scan, step_shapes
 from fusile.builder.subgraph import Subgraph, check_unrolled
 from fusile.builder.value import Value, concat, from_sizes
 from fusile.errors import FusileError
 from fusile.frontends.onnx.graph import Graph
-from fusile.frontends.onnx.operators.loops import no_rows, stack_rows
+from fusile.frontends.onnx.operators.loops import stack_rows
 from fusile.frontends.onnx.registry import Ints, imports
 from fusile.frontends.onnx.site import Site
 from fusile.ir.dims import Size
 from fusile.ir.guards import Guard
-from fusile.ir.shape import Shape, TupleShape
-from fusile.ops.control import Scan
 
 
-def closed_scan(
+def _closed_scan(
     site: Site,
     step: Callable[[Subgraph[Site]], Sequence[Value]],
     states: Sequence[Value],
     scanned: Sequence[Value],
-    graph: Graph | None = None,
+    graph: Graph,
     label: str = "",
 ) -> list[Value]:
     """The last states, and the stacked rows. `step` maps a body's inputs to the next states and one row of each."""
-    row_shapes = (Shape(x.dtype, x.dims[1:]) for x in scanned)
-    body = site.subgraph([*(state.shape for state in states), *row_shapes], graph, "body")
-    results = step(body)
-    updated = [_like_state(body.site, new, old.shape) for old, new in zip(states, results, strict=False)]
-    rows = body.finish([*updated, *results[len(states) :]])[len(states) :]
-    shapes = [*(state.shape for state in states), *(Shape(row.dtype, [scanned[0].dims[0], *row.dims]) for row in rows)]
-    op = partial(Scan, body.module, len(states), len(rows), len(scanned), label=label)
-    return site.declare(op, TupleShape(*shapes), *states, *map(no_rows, rows), *scanned, *body.captures).parts
-
-
-def _like_state(site: Site, value: Value, state: Shape) -> Value:
-    if (value.dtype, value.rank) != (state.dtype, state.rank):
-        raise FusileError(f"a state changes from {state} to {value.shape}")
-    for new, old in zip(value.dims, state.dims, strict=True):
-        site.assume(Guard(new, "==", old, "a state's size changes from {1} to {0}"))
-    return value.reshape(*state.dims)
+    body = site.subgraph(step_shapes(states, scanned), graph, "body")
+    return close_scan(site, body, step(body), states, scanned, label)
 
 
 def _unrolled_scan(site: Site, body: Graph, states: Sequence[Value], scanned: Sequence[Value]) -> list[Value]:
@@ -96,7 +81,7 @@ def scan(
         _turned(x.move_axis(axis, 0), backward)
         for x, axis, backward in _oriented(inputs, scan_input_axes, scan_input_directions)
     ]
-    closed = partial(closed_scan, site, lambda step: step.site.inline(body, step.inputs), states, scanned, body)
+    closed = partial(_closed_scan, site, lambda step: step.site.inline(body, step.inputs), states, scanned, body)
     results = site.closed(closed) or _unrolled_scan(site, body, states, scanned)
     stacks = _oriented(results[len(states) :], scan_output_axes, scan_output_directions)
     return [*results[: len(states)], *(_turned(y, backward).move_axis(0, axis) for y, axis, backward in stacks)]
@@ -120,4 +105,4 @@ def scan_batch(
         padded = (concat([y, y.like(0).broadcast(longest - length, *y.dims[1:])], 0) for y in results[len(states) :])
         return results if lengths is None else [*results[: len(states)], *padded]
 
-    return closed_scan(site, member, [], [*operands, *filter(None, [lengths])], body)
+    return _closed_scan(site, member, [], [*operands, *filter(None, [lengths])], body)

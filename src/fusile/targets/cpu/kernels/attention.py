@@ -10,8 +10,8 @@ from fusile.targets.cpu.codegen.value import Value
 from fusile.targets.cpu.kernels.fused import write_any
 from fusile.targets.cpu.kernels.registry import kernel
 from fusile.targets.cpu.ops.packed import PackedMatMul
+from fusile.targets.cpu.ops.stages import product_in
 from fusile.targets.cpu.ops.strip_attention import Attention
-from fusile.targets.cpu.passes.fuse_attention import product_in
 
 _MOST_ROWS = 216
 _SCORES_SHARE = 0.5  # of the second-level cache

@@ -3,8 +3,6 @@
 Whatever its spelling, attention is by now a product, a chain that reduces along rows, and another product.
 """
 
-from dataclasses import dataclass
-
 from fusile.ir.builtins import Literal
 from fusile.ir.module import Instruction, Module
 from fusile.ops.fused import Fused
@@ -12,27 +10,8 @@ from fusile.ops.reduce import Reduce
 from fusile.passes.fuse.grouping import enclosed
 from fusile.passes.rewriting import rewrite, rule
 from fusile.targets.cpu.ops.packed import BlockedMatMul
+from fusile.targets.cpu.ops.stages import product_in
 from fusile.targets.cpu.ops.strip_attention import Attention
-
-
-@dataclass(frozen=True)
-class Product:
-    """A stage that is a matrix product, with or without an epilogue."""
-
-    op: BlockedMatMul
-    left: Instruction
-    right: Instruction
-
-
-def product_in(at: Instruction) -> Product | None:
-    """Only if each of its two matrices has no other role in the stage."""
-    inner, operands = at, at.inputs
-    if isinstance(at.op, Fused) and at.op.anchor:
-        inner, outer = at.op.anchor, dict(zip(at.op.body.parameters.values(), at.inputs, strict=True))
-        operands = tuple(outer[x] for x in inner.inputs if len(x.readers) == 1)
-    if not isinstance(inner.op, BlockedMatMul) or len(set(operands)) != 2:
-        return None
-    return Product(inner.op, *operands)
 
 
 def _reduces_rows(at: Instruction) -> bool:

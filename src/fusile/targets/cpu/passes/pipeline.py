@@ -13,6 +13,7 @@ from fusile.targets.cpu.codegen.isa import Isa
 from fusile.targets.cpu.codegen.pointer import NATIVE_TYPES
 from fusile.targets.cpu.kernels.writing import has_kernel
 from fusile.targets.cpu.passes.fuse_attention import fuse_attention
+from fusile.targets.cpu.passes.fuse_scans import fuse_scans
 from fusile.targets.cpu.passes.pack_forests import pack_forests
 from fusile.targets.cpu.passes.pack_quantized import pack_quantized
 from fusile.targets.cpu.passes.pack_weights import pack_weights, widen_sums
@@ -29,10 +30,8 @@ def _gets_buffer(at: Instruction) -> bool:
 MEMORY = passes.AllocationModel(has_kernel=_gets_buffer)
 
 
-def cpu_passes(options: Options, isa: Isa, threads: int, choose: Planner) -> list[Pass]:
+def _kernel_passes(options: Options, isa: Isa, threads: int, choose: Planner) -> list[Pass]:
     return [
-        forget_buffers,
-        passes.specialize,
         widen_sums,
         fold_quantization,
         round_to_bytes,
@@ -48,6 +47,15 @@ def cpu_passes(options: Options, isa: Isa, threads: int, choose: Planner) -> lis
         partial(passes.fuse, fusible=has_kernel),
         skip_unstored_bytes,
         fuse_attention,
+    ]
+
+
+def cpu_passes(options: Options, isa: Isa, threads: int, choose: Planner) -> list[Pass]:
+    return [
+        forget_buffers,
+        passes.specialize,
+        *_kernel_passes(options, isa, threads, choose),
+        partial(fuse_scans, isa=isa, threads=threads, body_passes=_kernel_passes(options, isa, 1, choose)),
         passes.auto_contiguous,
         partial(passes.lowering, model=MEMORY),
         passes.eliminate_contiguous,
