@@ -5,6 +5,7 @@ CPU target's passes, and whatever is then left without a kernel is a host step. 
 """
 
 import sys
+import textwrap
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator
@@ -12,6 +13,8 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import onnxruntime
+from onnxruntime.capi import onnxruntime_pybind11_state as rival
 
 from fusile import FusileError
 from fusile.api import open_source
@@ -37,7 +40,7 @@ STUMP = """nodes_treeids = [0, 0, 0], nodes_nodeids = [0, 1, 2], nodes_modes = [
     nodes_featureids = [0, 0, 0], nodes_values = [0.0, 0.0, 0.0], nodes_truenodeids = [1, 0, 0],
     nodes_falsenodeids = [2, 0, 0], {0}_treeids = [0], {0}_nodeids = [1], {0}_ids = [0], {0}_weights = [1.0]"""
 
-# Nodes for the operators that the onnx package does not test on their own: attributes, and inputs.
+# Nodes for the operators that the onnx package does not test on their own: attributes, and inputs. = marks a weight.
 SAMPLES = {
     "Affine": "float[2]",
     "ConcatFromSequence<axis = 0>": "seq(float[2])",
@@ -78,7 +81,12 @@ SAMPLES = {
     f"ai.onnx.ml.TreeEnsembleRegressor<{STUMP.format('target')}>": "float[3,2]",
     "ai.onnx.ml.ZipMap<classlabels_int64s = [0, 1]>": "float[3,2]",
     "com.microsoft.Attention<num_heads = 2>": "float[1,3,8] float[8,24] float[24]",
+    "com.microsoft.BiasAdd": "float[1,3,8] float[8] float[1,3,8]",
     "com.microsoft.BiasGelu": "float[2,8] float[8]",
+    "com.microsoft.BiasSplitGelu": "float[1,3,8] float[8]",
+    "com.microsoft.CDist": "float[2,8] float[3,8]",
+    "com.microsoft.ConvTransposeWithDynamicPads": "float[1,3,8] float[3,4,2] =int64[2]",
+    "com.microsoft.DecoderMaskedMultiHeadAttention<num_heads = 2>": "float[1,1,24]",
     "com.microsoft.DequantizeLinear": "uint8[2,8] float uint8",
     "com.microsoft.DynamicQuantizeLSTM<hidden_size = 2>": (
         "float[3,1,5] int8[1,5,8] int8[1,2,8] float[1,16] int32[1] float[1,1,2] float[1,1,2] float[1,6] "
@@ -88,15 +96,38 @@ SAMPLES = {
     "com.microsoft.EmbedLayerNormalization": (
         "int32[1,3] int32[1,3] float[9,8] float[4,8] float[2,8] float[8] float[8]"
     ),
+    "com.microsoft.ExpandDims": "float[2] =int32",
     "com.microsoft.FastGelu": "float[2,8]",
+    'com.microsoft.FusedConv<activation = "Relu">': "float[1,3,8] float[4,3,2]",
+    'com.microsoft.FusedGemm<activation = "Relu">': "float[2,8] float[8,4]",
     "com.microsoft.FusedMatMul": "float[2,8] float[8,4]",
+    "com.microsoft.GatedAdd": "float[2,8] float[2,8] float[2,1]",
+    "com.microsoft.GatedRMSNorm": "float[2,8] float[8] float[2,8]",
+    "com.microsoft.GatherBlockQuantized<block_size = 16>": "=uint8[4,16] int64[3] =float[4,2]",
+    "com.microsoft.GatherND": "float[3,4] int64[2,2]",
     "com.microsoft.Gelu": "float[2,8]",
+    "com.microsoft.GemmFastGelu": "float[2,8] float[8,4]",
+    "com.microsoft.GridSample": "float[1,3,8,8] float[1,4,4,2]",
+    "com.microsoft.GroupNorm<activation = 1, groups = 2>": "float[1,3,3,8] float[8] float[8]",
     "com.microsoft.GroupQueryAttention<num_heads = 2, kv_num_heads = 1>": (
         "float[1,1,16] float[1,1,8] float[1,1,8] float[1,1,4,8] float[1,1,4,8] int32[1] int32"
     ),
+    "com.microsoft.MRotaryEmbedding<mrope_section = [2, 1, 1]>": "float[1,2,3,8] int64[3,1,3] float[9,4] float[9,4]",
+    "com.microsoft.MatMulBnb4<K = 16, N = 1, block_size = 16, quant_type = 1>": "float[2,16] =uint8[8] =float[1]",
+    "com.microsoft.MatMulInteger16": "int16[2,8] int16[8,4]",
     "com.microsoft.MatMulIntegerToFloat": "uint8[2,8] int8[8,4] float float",
-    "com.microsoft.MatMulNBits<K = 16, N = 1, block_size = 16>": "float[2,16] uint8[1,1,8] float[1]",
+    "com.microsoft.MatMulNBits<K = 16, N = 1, block_size = 16>": "float[2,16] =uint8[1,1,8] float[1]",
+    "com.microsoft.MoE": "float[2,8] float[2,4] =float[4,8,8] =float[4,8] =float[4,8,8]",
     "com.microsoft.MultiHeadAttention<num_heads = 2>": "float[1,3,8] float[1,3,8] float[1,3,8]",
+    "com.microsoft.NhwcConv": "float[1,8,3] float[4,2,3]",
+    "com.microsoft.NhwcFusedConv": "float[1,8,3] float[4,3,2]",
+    "com.microsoft.NhwcMaxPool<kernel_shape = [2]>": "uint8[1,8,3]",
+    "com.microsoft.Pad": "float[2] int64[2]",
+    "com.microsoft.QAttention<num_heads = 2>": "uint8[1,3,8] =int8[8,24] float[24] float float",
+    "com.microsoft.QEmbedLayerNormalization": (
+        "int32[1,3] int32[1,3] uint8[9,8] uint8[4,8] uint8[2,8] uint8[8] uint8[8] int32[1,3] float float "
+        "float float float"
+    ),
     "com.microsoft.QGemm": "uint8[2,8] float uint8 int8[8,4] float int8",
     "com.microsoft.QLinearAdd": "uint8[8] float uint8 uint8[8] float uint8 float",
     "com.microsoft.QLinearAveragePool<kernel_shape = [2]>": "uint8[1,3,8] float uint8 float",
@@ -109,13 +140,22 @@ SAMPLES = {
     "com.microsoft.QLinearSigmoid": "uint8[8] float uint8 float",
     "com.microsoft.QLinearSoftmax<opset = 13>": "uint8[8] float uint8 float",
     "com.microsoft.QLinearWhere": "bool[8] uint8[8] float uint8 uint8[8] float uint8 float uint8",
+    "com.microsoft.QMoE": (
+        "float[2,16] float[2,4] =uint8[4,16,8] =float[4,16] =float[4,16] =uint8[4,16,8] =float[4,16]"
+    ),
     "com.microsoft.QuantizeLinear": "float[2,8] float uint8",
     "com.microsoft.QuickGelu": "float[2,8]",
+    "com.microsoft.Range": "int32 int32",
     "com.microsoft.RotaryEmbedding": "float[1,3,8] int64[1,3] float[4,2] float[4,2]",
+    "com.microsoft.ScaledSiLU": "float[2]",
     "com.microsoft.SimplifiedLayerNormalization": "float[2,8] float[8]",
+    "com.microsoft.SkipGroupNorm<activation = 1, groups = 2>": "float[1,3,3,8] float[8] float[8] float[1,8]",
     "com.microsoft.SkipLayerNormalization": "float[1,3,8] float[1,3,8] float[8]",
     "com.microsoft.SkipSimplifiedLayerNormalization": "float[1,3,8] float[1,3,8] float[8]",
     'com.microsoft.Tokenizer<mark = 0, mincharnum = 1, pad_value = "", tokenexp = "a">': "string[2]",
+    "com.microsoft.TransposeMatMul": "float[2,8] float[8,4]",
+    "com.microsoft.Trilu": "float[3,4]",
+    "com.microsoft.UnfoldTensor<size = 2>": "float[8]",
 }
 
 INTRODUCTION = f"""\
@@ -135,6 +175,21 @@ Kernels exist for booleans, integers of 8 to 64 bits, and float16, bfloat16, flo
 an operator is a host step. `engine.host_steps` gives the answer for a particular model.
 """
 
+LACKING = """\
+## What ONNX Runtime has and Fusile lacks
+
+ONNX Runtime {} runs these operators of `com.microsoft` on a CPU. Fusile refuses a model that has one, and names it.
+
+{}
+
+It also defines these, mostly for GPUs and for training:
+
+{}
+
+The domains `com.microsoft.nchwc` and `com.ms.internal.nhwc` hold layouts that ONNX Runtime chose for one processor.
+Compile the original file instead, or one that was saved at the level `ORT_ENABLE_EXTENDED`.
+"""
+
 
 def operators() -> list[tuple[str, str]]:
     standard = {("", schema.name) for schema in onnx.defs.get_all_schemas() if not schema.domain}
@@ -152,6 +207,12 @@ def opsets(domain: str, kind: str) -> str:
     return ", ".join(spans) or "none"
 
 
+def ones(declared: onnx.ValueInfoProto) -> onnx.TensorProto:
+    tensor = declared.type.tensor_type
+    data = np.ones([dim.dim_value for dim in tensor.shape.dim], onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type))
+    return onnx.numpy_helper.from_array(data, declared.name)
+
+
 def cases() -> Iterator[Case]:
     from onnx.backend.test.loader import load_model_tests
 
@@ -163,11 +224,10 @@ def cases() -> Iterator[Case]:
             yield test.model, list(arrays)
     for node, types in SAMPLES.items():
         inputs = {f"x{index}": declared for index, declared in enumerate(types.split())}
-        signature = ", ".join(f"{declared} {name}" for name, declared in inputs.items())
+        signature = ", ".join(f"{declared.lstrip('=')} {name}" for name, declared in inputs.items())
         header = f'<ir_version: 10, opset_import: ["": {NEWEST}, "{MICROSOFT}": 1, "{CLASSICAL}": 4]>'
         model = onnx.parser.parse_model(f"{header} g ({signature}) => (y) {{ y = {node}({', '.join(inputs)}) }}")
-        if "MatMulNBits" in node:  # its weights must be constant
-            model.graph.initializer.append(onnx.numpy_helper.from_array(np.ones((1, 1, 8), np.uint8), "x1"))
+        model.graph.initializer.extend(ones(each) for each in model.graph.input if inputs[each.name].startswith("="))
         yield model, None
 
 
@@ -205,6 +265,15 @@ def verdict(found: list[Case]) -> str:
     return "; ".join(words) or "compiled"
 
 
+def lacking() -> str:
+    """What the installed ONNX Runtime has of its own."""
+    schemas = {each.name for each in rival.get_all_operator_schema() if each.domain == MICROSOFT}
+    missing = {kind for kind in schemas if (MICROSOFT, kind) not in IMPORTERS}
+    on_cpu = missing & {each.op_name for each in rival.get_all_opkernel_def() if each.domain == MICROSOFT}
+    lists = (textwrap.fill(", ".join(sorted(kinds)) + ".", 120) for kinds in (on_cpu, missing - on_cpu))
+    return LACKING.format(onnxruntime.__version__, *lists)
+
+
 def page() -> str:
     by_operator: dict[tuple[str, str], list[Case]] = defaultdict(list)
     for case in cases():
@@ -219,7 +288,7 @@ def page() -> str:
             raise SystemExit(f"Add a node of {kind} to SAMPLES.")
         runs = "refused" if versions == "none" else verdict(by_operator[domain, kind])
         lines.append(f"| {kind} | {versions} | {runs} |")
-    return "\n".join(lines) + "\n"
+    return "\n".join([*lines, "", lacking()])
 
 
 if __name__ == "__main__":

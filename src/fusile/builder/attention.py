@@ -42,12 +42,17 @@ def extend_cache(key: Value, value: Value, past_key: Value | None, past_value: V
 
 def write_cache(past: Value | None, new: Value, starts: Value, total: Size) -> Value:
     """A cache of `total` rows at least. Each entry has its past rows up to its start, then the new ones, then zeros."""
-    batch, heads, count, width = new.dims
+    batch, heads, _, width = new.dims
     if past is None:
         cache = new.like(0).broadcast(batch, heads, total, width)
     else:
         kept = where(iota(past.dims[2]).unsqueeze(1) < starts, past, 0)
         cache = pad_axis(kept, 2, 0, maximum(total - past.dims[2], 0))
+    return overwrite_rows(cache, new, starts)
+
+
+def overwrite_rows(cache: Value, new: Value, starts: Value) -> Value:
+    batch, heads, count, _ = new.dims
     rows = starts.squeeze(1) + iota(count)
     return apply(Scatter(), cache, new, iota(batch).unsqueeze(1, 2), iota(heads).unsqueeze(1), rows)
 

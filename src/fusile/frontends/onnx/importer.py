@@ -26,6 +26,8 @@ from fusile.ir.program import Program
 from fusile.ir.shape import CompoundShape
 from fusile.ops.custom import is_registered
 
+_FOR_ONE_MACHINE = ("com.microsoft.nchwc.", "com.ms.internal.nhwc.")
+
 for _family in pkgutil.iter_modules(operators.__path__):
     importlib.import_module(f"{operators.__name__}.{_family.name}")
 
@@ -47,7 +49,13 @@ def import_model(
 
 
 def check_supported(model: Model) -> None:
-    if missing := unsupported_operators(model):
+    missing = unsupported_operators(model)
+    if any(kind.startswith(_FOR_ONE_MACHINE) for kind in missing):
+        raise FusileError(
+            "ONNX Runtime has laid this model out for one kind of processor (nchwc or nhwc operators). "
+            "Use the original file, or save it again at the optimization level ORT_ENABLE_EXTENDED."
+        )
+    if missing:
         raise FusileError(f"The model needs operators that Fusile lacks: {', '.join(missing)}.")
 
 

@@ -9,6 +9,8 @@ serves the opsets before and after an attribute became an input. The annotation 
     Constant  likewise, as an array of any type
     int       likewise, as one number; so is float
 
+An input may be left out if it has a default, or if its annotation allows None.
+
 A first parameter of type `Site` or `Context` receives the node's context. A function of `builder/` whose signature
 happens to be the schema is registered as it is.
 """
@@ -81,10 +83,12 @@ class Importer:
                     positional.append(_FROM_INPUT[kind](site, given))
                 elif name in attributes:
                     positional.append(constant(attributes.pop(name)) if kind is Value else attributes.pop(name))
-                elif parameter.default is parameter.empty:
-                    raise FusileError(f"its input {name!r} is missing")
-                else:
+                elif parameter.default is not parameter.empty:
                     positional.append(parameter.default)
+                elif kind is not parameter.annotation:
+                    positional.append(None)
+                else:
+                    raise FusileError(f"its input {name!r} is missing")
         if any(extra is not None for extra in waiting):
             raise FusileError(f"it cannot take {len(inputs)} inputs")
         try:
@@ -118,10 +122,17 @@ def find_importer(domain: str, kind: str, opset: int) -> Importer | None:
     return max(usable, key=lambda importer: (importer.since, -importer.until), default=None)
 
 
+def refuse(**features: object) -> None:
+    """Each of these inputs and attributes must be absent or zero."""
+    if used := [name for name, given in features.items() if given]:
+        raise FusileError(f"Fusile does not support its {' and '.join(used)}")
+
+
 def import_as(site: Site, kind: str, opset: int, *inputs: Value | None, **attributes: Any) -> Value:
-    """Imports the node as another of the default domain, which has one output."""
+    """Imports the node as another of the default domain, and gives the first output."""
     importer = find_importer("", kind, opset)
     assert importer is not None
-    result = importer(replace(site, node=replace(site.node, attributes=attributes)), inputs)
-    assert isinstance(result, Value)
+    results = importer(replace(site, node=replace(site.node, attributes=attributes)), inputs)
+    result = results if isinstance(results, Value) else results[0]
+    assert result is not None
     return result

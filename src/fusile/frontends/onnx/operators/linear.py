@@ -1,12 +1,14 @@
 """Matrix products and determinants."""
 
 from fusile.builder.einsum import einsum
+from fusile.builder.experts import Dispatch
 from fusile.builder.linear import matmul, scaled_product
 from fusile.builder.value import Value, apply
 from fusile.errors import FusileError
 from fusile.frontends.onnx.registry import imports
 from fusile.frontends.onnx.site import Site
-from fusile.ops.linear import Determinant, GroupedMatMul
+from fusile.ir.guards import Guard
+from fusile.ops.linear import Determinant
 
 imports("Einsum")(einsum)
 imports("MatMul")(matmul)
@@ -31,10 +33,15 @@ def gemm(
 
 
 @imports("GroupedMatMul")
-def grouped_matmul(x: Value, weights: Value, groups: Value, bias: Value | None = None, *, transB: int = 0) -> Value:
+def grouped_matmul(
+    site: Site, x: Value, weights: Value, groups: Value, bias: Value | None = None, *, transB: int = 0
+) -> Value:
     """ONNX's own definition would copy a weight matrix for each row."""
-    y = apply(GroupedMatMul(), x, weights.move_axis(-1, -2) if transB else weights, groups)
-    return y if bias is None else y + bias.gather(groups)
+    if x.rank != 2 or groups.rank != 2:
+        raise FusileError(f"its rows and groups must be matrices, not {x.shape} and {groups.shape}")
+    site.assume(Guard(x.dims[0], "==", groups.dims[0], "it has {} rows, but groups for {}"))
+    dispatch = Dispatch.of(groups)
+    return dispatch.collect(dispatch.linear(dispatch.spread(x), weights.move_axis(-1, -2) if transB else weights, bias))
 
 
 @imports("Det")

@@ -1,6 +1,7 @@
 """ONNX Runtime's attention operators."""
 
 import math
+from typing import Any
 
 from fusile.builder.activations import softmax
 from fusile.builder.attention import (
@@ -10,6 +11,7 @@ from fusile.builder.attention import (
     masked,
     merge_heads,
     mix_values,
+    overwrite_rows,
     per_batch,
     rotate,
     scaled_scores,
@@ -21,20 +23,16 @@ from fusile.builder.attention import (
 from fusile.builder.indexing import split, unstack
 from fusile.builder.normalization import rms_normalization
 from fusile.builder.precision import widened
-from fusile.builder.value import Value, concat, from_sizes, iota, where
+from fusile.builder.quantization import matmul_integer
+from fusile.builder.value import Value, apply, concat, from_sizes, iota, where
 from fusile.errors import FusileError
 from fusile.frontends.onnx.graph import MICROSOFT
-from fusile.frontends.onnx.registry import Ints, imports
+from fusile.frontends.onnx.registry import Ints, Sizes, imports, refuse
 from fusile.frontends.onnx.site import Site
 from fusile.ir.dims import Size, at_most
 from fusile.ir.dtypes import INT64
 from fusile.ir.guards import Guard
-
-
-def _refuse(**features: object) -> None:
-    """Each of these inputs and attributes must be absent or zero."""
-    if used := [name for name, given in features.items() if given]:
-        raise FusileError(f"Fusile does not support its {' and '.join(used)}")
+from fusile.ops.scatter import Pick
 
 
 def _unpadded(site: Site, mask: Value, scores: Value) -> Value:
@@ -69,16 +67,12 @@ def _unidirectional(scores: Value, new_keys: Size) -> Value:
     return masked(scores, [earlier if at_most(new_keys, queries) else earlier | last])
 
 
-@imports("Attention", domain=MICROSOFT)
-def projected_attention(
+def _self_attention(
     site: Site,
-    x: Value,
-    weights: Value,
-    bias: Value | None = None,
-    mask: Value | None = None,
-    past: Value | None = None,
-    attention_bias: Value | None = None,
-    past_sequence_length: Value | None = None,
+    projected: Value,
+    mask: Value | None,
+    past: Value | None,
+    attention_bias: Value | None,
     *,
     num_heads: int,
     do_rotary: int = 0,
@@ -89,10 +83,9 @@ def projected_attention(
     scale: float = 0,
     unidirectional: int = 0,
 ) -> list[Value]:
-    _refuse(do_rotary=do_rotary, past_present_share_buffer=past_present_share_buffer)
-    projected = x @ weights if bias is None else x @ weights + bias
-    widths = qkv_hidden_sizes or [weights.dims[-1] // 3] * 3
-    site.assume(Guard(sum(widths), "==", weights.dims[-1], "queries, keys and values take {} columns, not {}"))
+    refuse(do_rotary=do_rotary, past_present_share_buffer=past_present_share_buffer)
+    widths = qkv_hidden_sizes or [projected.dims[-1] // 3] * 3
+    site.assume(Guard(sum(widths), "==", projected.dims[-1], "queries, keys and values take {} columns, not {}"))
     query, key, value = (split_heads(part, num_heads) for part in split(projected, 2, *widths))
     if past is not None:
         key, value = extend_cache(key, value, *unstack(past, 0, 2))
@@ -101,6 +94,41 @@ def projected_attention(
     scores = _unidirectional(scores, query.dims[2]) if unidirectional else scores
     y = merge_heads(mix_values(softmax(scores), value))
     return [y, concat([key.unsqueeze(0), value.unsqueeze(0)], 0)] if site.wants(1) else [y]
+
+
+@imports("Attention", domain=MICROSOFT)
+def projected_attention(
+    site: Site,
+    x: Value,
+    weights: Value,
+    bias: Value | None,
+    mask: Value | None,
+    past: Value | None,
+    attention_bias: Value | None,
+    past_sequence_length: Value | None,
+    **settings: Any,
+) -> list[Value]:
+    projected = x @ weights if bias is None else x @ weights + bias
+    return _self_attention(site, projected, mask, past, attention_bias, **settings)
+
+
+@imports("QAttention", domain=MICROSOFT)
+def quantized_attention(
+    site: Site,
+    x: Value,
+    weights: Value,
+    bias: Value,
+    x_scale: Value,
+    weights_scale: Value,
+    mask: Value | None,
+    x_zero: Value | None,
+    weights_zero: Value | None,
+    past: Value | None,
+    **settings: Any,
+) -> list[Value]:
+    factor = widened(x_scale).reshape() * widened(weights_scale)
+    projected = matmul_integer(x, weights, x_zero, weights_zero).astype(factor.dtype) * factor + widened(bias)
+    return _self_attention(site, projected.astype(bias.dtype), mask, past, None, **settings)
 
 
 @imports("MultiHeadAttention", domain=MICROSOFT)
@@ -114,7 +142,7 @@ def multi_head_attention(
     attention_bias: Value | None = None,
     past_key: Value | None = None,
     past_value: Value | None = None,
-    past_sequence_length: Value | None = None,
+    past_sequence_length: Sizes = (),
     cache_indirection: Value | None = None,
     *,
     num_heads: int,
@@ -122,7 +150,8 @@ def multi_head_attention(
     scale: float = 0,
     unidirectional: int = 0,
 ) -> list[Value]:
-    _refuse(past_sequence_length=past_sequence_length, cache_indirection=cache_indirection)
+    """With `past_sequence_length`, the cache has a fixed size, and that many of its rows are filled."""
+    refuse(cache_indirection=cache_indirection)
     parts = [part for part in (query, key, value) if part is not None]
     if parts[-1].rank == 5:  # [batch, sequence, heads, parts, width]
         *outer, heads, _, width = (packed := parts.pop()).dims
@@ -134,23 +163,56 @@ def multi_head_attention(
         parts = [part + own if part.rank == 3 else part for part, own in zip(parts, biases, strict=True)]
     query, key, value = (split_heads(part, num_heads) for part in parts)
     new_keys = key.dims[2]
-    key, value = extend_cache(key, value, past_key, past_value)
+    if past_sequence_length and past_key and past_value:
+        [filled] = past_sequence_length
+        site.assume(Guard(0, "<=", filled, "past_sequence_length cannot be {1}"))
+        site.assume(Guard(filled + new_keys, "<=", past_key.dims[2], "{} tokens do not fit a cache for {}"))
+        start = per_batch(from_sizes(filled))
+        caches = [overwrite_rows(past_key, key, start), overwrite_rows(past_value, value, start)]
+        key, value = (cache.slice(2, 0, filled + new_keys) for cache in caches)
+    else:
+        key, value = caches = list(extend_cache(key, value, past_key, past_value))
     scores = scaled_scores(query, key, scale or None)
     scores = _padded_scores(site, scores, mask, attention_bias, mask_filter_value)
     scores = _unidirectional(scores, new_keys) if unidirectional else scores
-    return [merge_heads(mix_values(softmax(scores), value)), key, value, scores.astype(query.dtype)]
+    return [merge_heads(mix_values(softmax(scores), value)), *caches, scores.astype(query.dtype)]
+
+
+@imports("DecoderMaskedMultiHeadAttention", domain=MICROSOFT)
+def attention_of_one_token(
+    site: Site,
+    query: Value,
+    key: Value | None,
+    value: Value | None,
+    mask: Value | None,
+    attention_bias: Value | None,
+    past_key: Value | None,
+    past_value: Value | None,
+    past_sequence_length: Sizes | None,
+    beam_width: Value | None,
+    cache_indirection: Value | None,
+    bias: Value | None,
+    *,
+    output_qk: int = 0,
+    past_present_share_buffer: int = 0,
+    **settings: Any,
+) -> list[Value]:
+    if key is None:
+        query, key, value = split(query, 2, *[query.dims[2] // 3] * 3)
+    cache = past_key, past_value, past_sequence_length or (), cache_indirection
+    return multi_head_attention(site, query, key, value, bias, mask, attention_bias, *cache, **settings)
 
 
 @imports("GroupQueryAttention", domain=MICROSOFT)
 def group_query_attention(
     site: Site,
     query: Value,
-    key: Value | None = None,
-    value: Value | None = None,
-    past_key: Value | None = None,
-    past_value: Value | None = None,
-    last_positions: Value | None = None,
-    total_length: Value | None = None,
+    key: Value | None,
+    value: Value | None,
+    past_key: Value | None,
+    past_value: Value | None,
+    last_positions: Value,
+    total_length: Value,
     cos: Value | None = None,
     sin: Value | None = None,
     position_ids: Value | None = None,
@@ -181,10 +243,8 @@ def group_query_attention(
     v_quant_type: str = "NONE",
 ) -> list[Value]:
     """Each batch entry has its own length, and the cache may have room to spare after it."""
-    _refuse(k_quant_type=k_quant_type != "NONE", v_quant_type=v_quant_type != "NONE", k_scale=k_scale, v_scale=v_scale)
-    _refuse(sliding_window_cache=sliding_window_cache)
-    if last_positions is None or total_length is None:
-        raise FusileError("it needs seqlens_k and total_sequence_length")
+    refuse(k_quant_type=k_quant_type != "NONE", v_quant_type=v_quant_type != "NONE", k_scale=k_scale, v_scale=v_scale)
+    refuse(sliding_window_cache=sliding_window_cache)
     if key is None or value is None:
         packed = split_heads(query, num_heads + 2 * kv_num_heads)
         query, key, value = split(packed, 1, num_heads, kv_num_heads, kv_num_heads)
@@ -241,11 +301,42 @@ def rotary_embedding(
     scale: float = 1,
 ) -> Value:
     """A lone position is that of the first token. Without `num_heads`, the tables tell a head's width."""
-    _refuse(is_packed_batching=is_packed_batching, scale=scale != 1)
+    refuse(is_packed_batching=is_packed_batching, scale=scale != 1)
     if position_ids.rank < 2:
         position_ids = (iota(x.dims[-2]) + position_ids.astype(INT64).reshape()).unsqueeze(0)
     heads = split_heads(x, num_heads or x.dims[-1] // (2 * cos.dims[-1]))
     pairs = rotary_embedding_dim // 2 or cos.dims[-1]
     cos, sin = (table.slice(1, 0, pairs).gather(position_ids) for table in (cos, sin))
     y = rotate(heads, cos, sin, interleaved)
+    return merge_heads(y) if x.rank == 3 else y
+
+
+@imports("MRotaryEmbedding", domain=MICROSOFT)
+def multimodal_rotary_embedding(
+    x: Value,
+    position_ids: Value,
+    cos: Value,
+    sin: Value,
+    *,
+    mrope_section: Ints,
+    interleaved: int = 0,
+    is_packed_batching: int = 0,
+    mrope_layout: int = 0,
+    num_heads: int = 0,
+    rotary_embedding_dim: int = 0,
+    scale: float = 1,
+) -> Value:
+    """A token has a position in time, height and width. Each pair of a head is turned by one of those."""
+    refuse(is_packed_batching=is_packed_batching)
+    if len(mrope_section) != 3 or min(mrope_section) < 0:
+        raise FusileError(f"its mrope_section holds three lengths, unlike {list(mrope_section)}")
+    (time, height, width), pair = mrope_section, iota(sum(mrope_section))
+    if mrope_layout:
+        turn = pair - pair / 3 * 3
+        stream = where(pair < where(turn.equals(1), pair.like(3 * height), 3 * width), turn, 0)
+    else:
+        stream = (pair >= time).astype(INT64) + (pair >= time + height).astype(INT64)
+    positions = position_ids.move_axis(0, -1).gather(stream, 2)
+    cos, sin = (apply(Pick(), table, positions, pair) * scale for table in (cos, sin))
+    y = rotate(split_heads(x, num_heads or x.dims[-1] // (2 * pair.dims[0])), cos, sin, interleaved)
     return merge_heads(y) if x.rank == 3 else y

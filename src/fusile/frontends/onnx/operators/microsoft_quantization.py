@@ -2,17 +2,13 @@
 
 from typing import Any
 
-import numpy as np
-
-from fusile.builder.linear import matmul
 from fusile.builder.quantization import dequantize, matmul_integer, quantize_by_range
-from fusile.builder.value import Value, apply, concat, constant, where
+from fusile.builder.value import Value, apply, concat, where
 from fusile.errors import FusileError
 from fusile.frontends.onnx.graph import MICROSOFT
-from fusile.frontends.onnx.registry import Constant, import_as, imports
+from fusile.frontends.onnx.registry import import_as, imports
 from fusile.frontends.onnx.site import Site
-from fusile.ir.dtypes import FLOAT32, UINT8, Array
-from fusile.ir.guards import Guard
+from fusile.ir.dtypes import FLOAT32
 from fusile.ops.quantize import DequantizeLinear, QuantizeLinear
 
 
@@ -29,28 +25,21 @@ def _like(levels: Value, y: Value, scale: Value, zero: Value | None) -> Value:
     return apply(QuantizeLinear(levels.dtype), y, *_scalars(scale, zero))
 
 
-def _given(name: str, value: Value | None) -> Value:
-    """For an input that is required, but follows an optional one."""
-    if value is None:
-        raise FusileError(f"its input {name!r} is missing")
-    return value
-
-
 @imports("QLinearAdd", "QLinearMul", domain=MICROSOFT)
 def quantized_binary(
     site: Site,
     a: Value,
     a_scale: Value,
-    a_zero: Value | None = None,
-    b: Value | None = None,
-    b_scale: Value | None = None,
-    b_zero: Value | None = None,
-    y_scale: Value | None = None,
-    y_zero: Value | None = None,
+    a_zero: Value | None,
+    b: Value,
+    b_scale: Value,
+    b_zero: Value | None,
+    y_scale: Value,
+    y_zero: Value | None,
 ) -> Value:
-    left, right = _real(a, a_scale, a_zero), _real(_given("b", b), _given("b_scale", b_scale), b_zero)
+    left, right = _real(a, a_scale, a_zero), _real(b, b_scale, b_zero)
     y = left + right if site.node.kind == "QLinearAdd" else left * right
-    return _like(a, y, _given("y_scale", y_scale), y_zero)
+    return _like(a, y, y_scale, y_zero)
 
 
 def _import_unary(kind: str, **defaults: Any) -> None:
@@ -59,9 +48,9 @@ def _import_unary(kind: str, **defaults: Any) -> None:
         site: Site,
         x: Value,
         x_scale: Value,
-        x_zero: Value | None = None,
-        y_scale: Value | None = None,
-        y_zero: Value | None = None,
+        x_zero: Value | None,
+        y_scale: Value,
+        y_zero: Value | None,
         *,
         channels_last: int = 0,
         opset: int = 13,
@@ -69,7 +58,7 @@ def _import_unary(kind: str, **defaults: Any) -> None:
     ) -> Value:
         real = _real(x, x_scale, x_zero)
         y = import_as(site, kind, opset, real.move_axis(-1, 1) if channels_last else real, **defaults | attributes)
-        return _like(x, y.move_axis(1, -1) if channels_last else y, _given("y_scale", y_scale), y_zero)
+        return _like(x, y.move_axis(1, -1) if channels_last else y, y_scale, y_zero)
 
 
 for _kind in ("AveragePool", "GlobalAveragePool", "LeakyRelu", "ReduceMean", "Sigmoid"):
@@ -155,52 +144,6 @@ def dynamic_quantize_matmul(
     return matmul_integer_to_float(levels, b, scale, b_scale, zero, b_zero, bias)
 
 
-def _unpacked(packed: Array, bits: int, rows: int, count: int) -> Array:
-    """The first `count` fields of each row, which fill each byte from its low end."""
-    if packed.dtype != UINT8 or packed.size % rows or packed.size // rows * 8 < count * bits:
-        raise FusileError(
-            f"{packed.dtype}{list(packed.shape)} does not hold {rows} rows of {count} fields of {bits} bits"
-        )
-    fields = [packed.reshape(rows, -1) >> shift & (1 << bits) - 1 for shift in range(0, 8, bits)]
-    return np.stack(fields, axis=-1).reshape(rows, -1)[:, :count]
-
-
-@imports("MatMulNBits", domain=MICROSOFT)
-def matmul_n_bits(
-    site: Site,
-    a: Value,
-    b: Constant,
-    scales: Value,
-    zeros: Constant | None = None,
-    g_idx: Value | None = None,
-    bias: Value | None = None,
-    *,
-    K: int,
-    N: int,
-    block_size: int,
-    bits: int = 4,
-    accuracy_level: int = 0,
-    weight_prepacked: int = 0,
-) -> Value:
-    """`accuracy_level` is a least accuracy for `a`, which keeps its own."""
-    if weight_prepacked:
-        raise FusileError("weights that are prepacked for CUDA are not supported")
-    if bits not in (2, 4, 8) or min(K, N, block_size) < 1:
-        raise FusileError(f"it cannot have {K} x {N} weights of {bits} bits in blocks of {block_size}")
-    blocks = -(-K // block_size)
-    site.assume(Guard(scales.shape.elements, "==", N * blocks, "it has {} scales for {} blocks"))
-    if zeros is None:
-        zeros = np.full((N, blocks), 1 << bits - 1, UINT8)
-    elif zeros.dtype == UINT8:
-        zeros = _unpacked(zeros, bits, N, blocks)
-    levels, scales, zero = (
-        constant(_unpacked(b, bits, N, K)),
-        scales.reshape(N, blocks),
-        constant(zeros).reshape(N, blocks),
-    )
-    if g_idx is None:
-        weights = dequantize(site, levels, scales, zero, axis=1, block=block_size)
-    else:
-        weights = apply(DequantizeLinear(), levels, scales.gather(g_idx, 1), zero.gather(g_idx, 1))
-    y = matmul(a, weights.transpose(1, 0))
-    return y if bias is None else y + bias
+@imports("MatMulInteger16", domain=MICROSOFT)
+def matmul_of_shorts(a: Value, b: Value) -> Value:
+    return matmul_integer(a, b)
