@@ -26,10 +26,11 @@ from fusile.ir.module import Module
 from fusile.ir.op import ControlOp
 from fusile.ops.memory import unwrapped
 from fusile.passes import run_passes
+from fusile.runtime.host import without_kernels
 from fusile.runtime.narrowing import seen_in
 from fusile.targets import Options, find_target
 from fusile.targets.cpu.codegen.pointer import NATIVE_TYPES
-from fusile.targets.cpu.runtime.generation import is_host_step
+from fusile.targets.cpu.runtime.generation import SCHEDULER
 
 MICROSOFT = "com.microsoft"
 NEWEST = onnx.defs.onnx_opset_version()
@@ -257,7 +258,7 @@ def verdict(found: list[Case]) -> str:
             print(f"{case[0].graph.name} is refused: {error}", file=sys.stderr)
     if not modules:
         raise SystemExit("No case could be imported; add one to SAMPLES.")
-    steps = [{unwrapped(at.op).name for at in module if is_host_step(at)} for module in modules]
+    steps = [{unwrapped(at.op).name for at in without_kernels(SCHEDULER.schedule(module))} for module in modules]
     words = ["control flow"] if any(isinstance(at.op, ControlOp) for module in modules for at in module) else []
     if any(steps):
         names = ", ".join(f"`{name}`" for name in sorted(set().union(*steps)))

@@ -13,7 +13,6 @@ from fusile.targets.gpu.codegen.arch import Arch
 from fusile.targets.gpu.kernels.pointwise import EMITTERS
 from fusile.targets.gpu.kernels.registry import WRITERS
 from fusile.targets.gpu.runtime.device import Device
-from fusile.targets.gpu.runtime.steps import KernelRun
 from tests.programs import program
 from tests.targets.test_operators import ATTENTION
 
@@ -59,8 +58,7 @@ def kernels_of(source, arch, precision=None):
     """Each problem's writer, and what Triton made of its likeliest plan."""
     executable = compile_module(Target(Options(precision=precision), Device(arch), candidates=1), source.main)
     assert executable.host_steps == []
-    problems = [problem for run in executable.schedule if isinstance(run, KernelRun) for problem in run.problems]
-    written = executable.workspace.tuner.kernels(problems, SIZES)
+    written = executable.workspace.tuner.kernels(executable.problems.values(), SIZES)
     found = [(problem.writer, jit.compiled(kernel.code, arch)) for problem, kernel in written.items()]
     assert found and all(kernel.metadata.shared <= arch.shared_bytes for _, kernel in found)
     return found

@@ -8,11 +8,13 @@ import pytest
 
 from fusile import Dim, FusileError, Program, Shape, make_op, passes
 from fusile.ir.builtins import POISON
+from fusile.ir.dtypes import INT32
 from fusile.ir.evaluate import evaluate
 from fusile.ir.validate import validate
 from fusile.passes.runner import pass_name
 from fusile.targets import Options, cpu
-from fusile.targets.cpu.runtime.workspace import Workspace
+from fusile.targets.cpu.runtime import sequencing
+from fusile.targets.cpu.runtime.system import System
 from tests.oracle import assert_same
 from tests.programs import compile_for, random_feeds
 
@@ -125,14 +127,15 @@ def test_a_program_that_the_user_has_fused_and_lowered_compiles(seed):
 
 @pytest.fixture
 def poisoned_arenas(monkeypatch):
-    block = Workspace.block
+    allocate = System.allocate
 
-    def poisoned(*arguments):
-        memory, address = block(*arguments)
-        memory[:] = POISON
-        return memory, address
+    def poisoned(system, size):
+        memory = allocate(system, size)
+        system.k.call("memset", [memory, system.k.constant(POISON, INT32), size], "ptr")
+        return memory
 
-    monkeypatch.setattr(Workspace, "block", poisoned)
+    monkeypatch.setattr(System, "allocate", poisoned)
+    monkeypatch.setattr(sequencing, "grow_block", sequencing.grow_block.__wrapped__)
 
 
 @pytest.mark.usefixtures("poisoned_arenas")

@@ -1,7 +1,7 @@
-import gc
 import multiprocessing
 import os
-import threading
+import subprocess
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -40,18 +40,17 @@ def test_calls_may_overlap():
             np.testing.assert_array_equal(actual, wanted)
 
 
-def test_workers_start_on_need_and_end_with_the_engine():
-    before = set(threading.enumerate())
-    engine = fusile.compile(SOURCE, threads=3)
-    assert set(threading.enumerate()) <= before
-    engine.run(random_feeds(SOURCE, m=400))
-    workers = set(threading.enumerate()) - before
-    assert len(workers) == 2
-    del engine
-    gc.collect()
-    for worker in workers:
-        worker.join(30)
-        assert not worker.is_alive()
+def test_fifty_engines_start_no_more_threads_than_one():
+    script = """
+import loky, numpy, pickle, psutil, threading, fusile
+loky.cpu_count = lambda: 4
+engine = fusile.compile(fusile.Program.from_text("main(a: f32[m, 96], b: f32[96, 200]):\\n return matmul(a, b)"))
+feeds, counts = {"a": numpy.ones((900, 96), "f"), "b": numpy.ones((96, 200), "f")}, [psutil.Process().num_threads()]
+for each in [engine, *map(pickle.loads, [pickle.dumps(engine)] * 50)]:
+    assert each.run(feeds)[0].min() == 96
+    counts.append(psutil.Process().num_threads())
+print(counts[1] - counts[0], counts[-1] - counts[0], threading.active_count())"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == ["3", "3", "1"]
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
@@ -72,6 +71,6 @@ def test_threads_are_at_most_the_cores_that_the_process_may_use(asked, monkeypat
     allowed = os.sched_getaffinity(0)
     os.sched_setaffinity(0, {min(allowed)})
     try:
-        assert cpu.Target(Options(threads=asked)).pool.threads == 1
+        assert cpu.Target(Options(threads=asked)).threads == 1
     finally:
         os.sched_setaffinity(0, allowed)

@@ -55,3 +55,8 @@ def _check_span(shape: Shape, dims: Iterable[object]) -> None:
 def check_memory(needed: int) -> None:
     if needed > _FITS_ANYWHERE and needed > memory_limit():
         raise FusileError(f"there is not enough memory for {needed:,} bytes; this process can have {memory_limit():,}")
+
+
+def room_beside(taken: int) -> int:
+    """The most bytes that `check_memory` lets pass beside these."""
+    return max(_FITS_ANYWHERE, memory_limit()) - taken

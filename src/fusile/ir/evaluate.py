@@ -21,7 +21,7 @@ Observer = Callable[[Instruction, Any, Mapping[str, int]], None]  # also gets th
 def evaluate(
     module: Module, arguments: Sequence[Any], sizes: Mapping[str, int] | None = None, observe: Observer | None = None
 ) -> list[Any]:
-    """The results, as new arrays. `sizes` holds symbols that the parameters do not give."""
+    """The results, as new arrays. `sizes` holds symbols that the parameters do not give. `observe` sees bodies too."""
     known = dict(sizes or {})
     bind_sizes([TensorInfo(name, at.shape) for name, at in module.parameters.items()], arguments, known)
     pending = check_guards(module.guards, known)
@@ -31,7 +31,7 @@ def evaluate(
         values = {parameter: fresh_copy(value) for parameter, value in values.items()}  # the caller's stay intact
 
     def call(body: Module, operands: Sequence[Any]) -> list[Any]:
-        return evaluate(body, operands, known)
+        return evaluate(body, operands, known, observe)
 
     for instruction in unread:
         if isinstance(instruction.op, Return):

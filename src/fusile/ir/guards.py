@@ -35,9 +35,12 @@ class Guard:
         complaint = self.complaint.format(self.left, self.right)
         return f"{self.source}: {complaint}." if self.source else f"{complaint}."
 
-    def check(self, sizes: Mapping[str, int]) -> None:
+    def holds(self, sizes: Mapping[str, int]) -> bool:
         left, right = value_of(self.left, sizes), value_of(self.right, sizes)
-        if left > right or (left < right and self.relation == "=="):
+        return left == right if self.relation == "==" else left <= right
+
+    def check(self, sizes: Mapping[str, int]) -> None:
+        if not self.holds(sizes):
             suspects = {symbol.name: sizes[symbol.name] for symbol in self.symbols}
             raise WrongGuess(self.substituted(sizes).explain(), suspects)
 

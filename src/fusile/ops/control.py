@@ -1,6 +1,6 @@
 """Branches and loops. A body reads its parameters, and the symbols of the modules around it."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Self, TypeVar
@@ -12,7 +12,7 @@ from fusile.ir.builtins import Parameter
 from fusile.ir.dims import Size
 from fusile.ir.dtypes import INT64, Array
 from fusile.ir.guards import Guard, WrongGuess
-from fusile.ir.module import Module
+from fusile.ir.module import Instruction, Module
 from fusile.ir.op import Call, ControlOp, Op
 from fusile.ir.shape import Shape
 from fusile.ops.declared import Declared
@@ -37,9 +37,26 @@ class Control(Declared, ControlOp):
         try:
             return tuple(self.run(partial(_checked_call, call), *inputs))
         except WrongGuess as wrong:
-            if self.label:
-                wrong.suspects[self.label] = _LAST_RESORT
+            self.join_suspects(wrong)
             raise
+
+    def join_suspects(self, wrong: WrongGuess) -> None:
+        if self.label:
+            wrong.suspects[self.label] = _LAST_RESORT
+
+    def accepts(self, *inputs: Shape) -> bool:
+        """A body reads its operands where they lie."""
+        return all(shape.standard for shape in inputs)
+
+    def passed(self, operands: Sequence[T]) -> Sequence[T]:
+        """For each parameter of each body, the operand that it is, begins as, or comes from."""
+        return operands
+
+    def with_bodies(self, change: Callable[[Module], Module]) -> Self:
+        changes: dict[str, Any] = {
+            key: change(body) for key, body in self.attributes.items() if isinstance(body, Module)
+        }
+        return replace(self, **changes)
 
     def run(self, call: Call, *inputs: Any, **_: Any) -> Sequence[Any]:
         raise NotImplementedError
@@ -47,10 +64,7 @@ class Control(Declared, ControlOp):
     def substituted(self, values: Mapping[str, Size]) -> Self:
         """Sizes that a body cannot take are an error only when that body runs."""
         values = {name: size for name, size in values.items() if all(name != dim.name for dim in self.found)}
-        changes: dict[str, Any] = {
-            key: _specialized(body, values) for key, body in self.attributes.items() if isinstance(body, Module)
-        }
-        return replace(self, result=self.result.substituted(values), **changes)
+        return replace(self.with_bodies(partial(_specialized, values=values)), result=self.result.substituted(values))
 
 
 def _checked_call(call: Call, body: Module, operands: Sequence[Any]) -> list[Any]:
@@ -103,6 +117,9 @@ class Branch(Control, name="branch"):
     then: Module
     otherwise: Module
 
+    def passed(self, operands: Sequence[T]) -> Sequence[T]:
+        return operands[1:]
+
     def run(self, call: Call, condition: Array, *operands: Any) -> Sequence[Any]:
         split = len(self.then.parameters)
         return call(self.then, operands[:split]) if condition else call(self.otherwise, operands[split:])
@@ -124,6 +141,10 @@ class Iteration(Control):
         end = self.carried + self.stacked
         return operands[: self.carried], operands[self.carried : end], operands[end:]
 
+    def passed(self, operands: Sequence[T]) -> Sequence[T]:
+        carried, _, rest = self.split(operands)
+        return [*carried, *rest]
+
     def _stacks(self, starts: Sequence[Array], steps: Sequence[Sequence[Array]], operand: int) -> Iterator[Array]:
         """`operand` is the place of the first of `starts`."""
         for index, start in enumerate(starts):
@@ -144,6 +165,9 @@ class Loop(Iteration, name="loop"):
 
     first: int = 0
     appends: tuple[int, ...] = ()
+
+    def passed(self, operands: Sequence[T]) -> Sequence[T]:
+        return [operands[0], *super().passed(operands[2:])]
 
     def run(self, call: Call, limit: Array, proceed: Array, *operands: Any) -> Sequence[Any]:
         carried, starts, captured = self.split(operands)
@@ -174,6 +198,12 @@ class Scan(Iteration, name="scan"):
         for other in others:
             yield Guard(first.dims[0], "==", other.dims[0], "it cannot scan {} and {} rows together")
 
+    def accepts(self, *inputs: Shape) -> bool:
+        """The rows of a scanned operand may lie any distance apart."""
+        carried, starts, rest = self.split(inputs)
+        rows = (Shape(x.dtype, x.dims[1:], x.strides[1:]) for x in rest[: self.scanned])
+        return super().accepts(*carried, *starts, *rows, *rest[self.scanned :])
+
     def run(self, call: Call, *operands: Any) -> Sequence[Any]:
         carried, starts, rest = self.split(operands)
         scanned, captured = rest[: self.scanned], rest[self.scanned :]
@@ -198,3 +228,11 @@ class MapSequence(Control, name="map_sequence"):
             raise OperandError(f"its sequences have the lengths {sorted(lengths)}")
         steps = [call(self.body, [*items, *captured]) for items in zip(*sequences, strict=True)]
         return [[step[index] for step in steps] for index in range(len(self.body.results))]
+
+
+def nested(module: Module) -> Iterator[Instruction]:
+    """Its instructions, each loop or branch after those of its bodies."""
+    for at in module:
+        for body in at.op.modules if isinstance(at.op, ControlOp) else ():
+            yield from nested(body)
+        yield at

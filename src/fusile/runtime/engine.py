@@ -17,7 +17,7 @@ from fusile.ir.guards import NeedsExample, WrongGuess
 from fusile.ir.inputs import DeviceArray, TensorInfo
 from fusile.ir.program import Program
 from fusile.ops.random import STREAMS, Streams
-from fusile.runtime.executable import Compiler, Executable, Launch, Tracer
+from fusile.runtime.executable import BoundCall, Compiler, Executable, Tracer
 from fusile.runtime.narrowing import is_ranked, optimal_sizes, seen_in
 from fusile.runtime.signature import Signature
 from fusile.runtime.sources import Source
@@ -48,7 +48,7 @@ class Engine:
         self._compiles = 0
         self._optimal: list[Variant] = []  # for the sizes that the inputs call optimal
         self._variants: list[Variant] = []  # the last one used comes first
-        self._launches: dict[Hashable, Launch] = {}  # by the inputs' shapes and types
+        self._launches: dict[Hashable, BoundCall] = {}  # by the inputs' shapes and types
         self._streamers: dict[Pairs, Engine] = {}
         self._locks: dict[int, threading.Lock] = {}  # by process, since a fork copies a lock that is held
         self._random_streams: Streams = {}
@@ -172,7 +172,7 @@ class Engine:
                 return variant, self._run_variant(variant, values)
         return None
 
-    def _launch(self, variant: Variant, values: Sequence[Any]) -> Launch:
+    def _launch(self, variant: Variant, values: Sequence[Any]) -> BoundCall:
         return variant.executable.bind(variant.signature.sizes(values, variant.guards, self.inputs))
 
     def _run_variant(self, variant: Variant, values: Sequence[Any]) -> list[Any]:

@@ -1,10 +1,11 @@
 """What the engine needs of a target."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 from fusile.ir.module import Instruction, Module
+from fusile.runtime.schedule import Schedule
 
 
 @dataclass(frozen=True)
@@ -17,12 +18,18 @@ class Event:
     result: Callable[[], Any]  # valid only until the next instruction runs
 
 
+def together(results: Iterable[Any]) -> Any:
+    """A kernel's results as the evaluator has them: one alone, or else a tuple."""
+    first, *others = results
+    return (first, *others) if others else first
+
+
 Tracer = Callable[[Event], None]
 Intake = Callable[[Any], Any]
 """Turns a caller's device tensor into a `DeviceArray`, and leaves any other input as it is."""
 
 
-class Launch(Protocol):
+class BoundCall(Protocol):
     def __call__(self, arguments: Sequence[Any], tracer: Tracer | None = None) -> list[Any]:
         """The results, as new arrays. With a `tracer`, the instructions run one at a time."""
 
@@ -33,10 +40,14 @@ class Executable(Protocol):
     module: Module  # as the passes left it
 
     @property
+    def schedule(self) -> Schedule | None:
+        """None on a target that evaluates the module as it is."""
+
+    @property
     def host_steps(self) -> list[str]:
         """The nodes that NumPy computes, for want of a kernel."""
 
-    def bind(self, sizes: Mapping[str, int]) -> Launch:
+    def bind(self, sizes: Mapping[str, int]) -> BoundCall:
         """A function from inputs of these sizes to new arrays. It may be called from many threads at once."""
 
 

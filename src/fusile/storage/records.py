@@ -12,6 +12,7 @@ from __future__ import annotations
 import importlib
 import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -64,7 +65,7 @@ def read_section(archive: Archive, name: str, *, lowered: bool = False) -> Any:
         records = json.loads(archive.read(archive.sections[name]).tobytes())
         builders: dict[str, Callable[..., Any]] = {**_BUILDERS, "blob": archive.read}
         if lowered:
-            builders |= {"lowered op": _lowered_op, "lowered module": _module}
+            builders |= _lowered_builders()
             blobs = [records[record[1]] for record in records if type(record) is list and record[0] == "blob"]
             builders["blob"] = dict(zip(blobs, archive.read_together(blobs), strict=True)).__getitem__
         values: list[Any] = []
@@ -86,6 +87,7 @@ class _Encoder:
         self.records: list[Any] = []
         self._numbers: dict[Any, int] = {}
         self._seen: dict[int, tuple[int, Any]] = {}  # by identity; holding the value keeps that from being reused
+        self._places: dict[int, dict[Instruction, int]] = {}  # for each module, by its identity
 
     def number(self, value: Any) -> int:
         if value is None or type(value) in (bool, int, str):
@@ -107,6 +109,12 @@ class _Encoder:
         if kind := _COMPOUNDS.get(type(value)):
             return kind, value.parts
         match value:
+            case tuple() if self.lowered and hasattr(value, "_fields"):
+                return "lowered tuple", [type(value).__module__, type(value).__name__, *value]
+            case Instruction() if self.lowered and (module := value.module):
+                if id(module) not in self._places:
+                    self._places[id(module)] = {at: index for index, at in enumerate(module)}
+                return "lowered instruction", [module, self._places[id(module)][value]]
             case tuple():
                 return "tuple", value
             case list():
@@ -162,12 +170,27 @@ def _op(name: str, attributes: dict[str, Any]) -> Op:
     return factory(**attributes) if factory else make_op(name)  # which explains what is missing
 
 
-def _lowered_op(module: str, name: str, attributes: dict[str, Any]) -> Op:
-    """A target's own operators are imported on need."""
+@cache
+def _own_class(module: str, name: str, base: type) -> Any:
+    """A target's operators are imported on need."""
     kind = getattr(importlib.import_module(module), name) if module.startswith("fusile.") else None
-    if not isinstance(kind, type) or not issubclass(kind, Op):
-        raise TypeError(f"{name!r} is not an operator")
-    return kind(**attributes)
+    if not isinstance(kind, type) or not issubclass(kind, base):
+        raise TypeError(f"{name!r} is not a kind of {base.__name__}")
+    return kind
+
+
+def _lowered_builders() -> dict[str, Callable[..., Any]]:
+    listed: dict[int, list[Instruction]] = {}
+
+    def instruction(module: Module, place: int) -> Instruction:
+        return (listed.get(id(module)) or listed.setdefault(id(module), list(module)))[place]
+
+    return {
+        "lowered op": lambda module, name, attributes: _own_class(module, name, Op)(**attributes),
+        "lowered tuple": lambda module, name, *fields: _own_class(module, name, tuple)(*fields),
+        "lowered module": _module,
+        "lowered instruction": instruction,
+    }
 
 
 def _module(

@@ -1,6 +1,6 @@
 """Copies between the host and a device, wherever a value is made on one side and read on the other."""
 
-from fusile.ir.builtins import Allocate, Buffer, Literal, Parameter
+from fusile.ir.builtins import Allocate, Buffer, Element, Literal, Parameter, Return
 from fusile.ir.module import Instruction, Module
 from fusile.ops.memory import CopyFromDevice, CopyToDevice, Lowered, Written
 from fusile.passes.memory.allocation_model import AllocationModel
@@ -12,7 +12,7 @@ def insert_device_copies(module: Module, model: AllocationModel) -> None:
     for parameter in module.parameters.values():
         module.move(parameter, before=first)
     base: dict[Instruction, Instruction] = {}
-    made_on_device: set[Instruction] = set()
+    made_on_device = set(module.parameters.values() if model.resident else ())
     sent: dict[Instruction, Instruction] = {}
     fetched: dict[Instruction, Instruction] = {}
 
@@ -42,7 +42,8 @@ def insert_device_copies(module: Module, model: AllocationModel) -> None:
         base[at] = base[at.viewed] if at.viewed and at not in made_on_device else at
         if at.viewed or not at.inputs:
             continue
-        if isinstance(at.op, Lowered) or (at.aliased and model.has_kernel(at)):
+        picked = isinstance(at.op, Element) and at.inputs[0] in made_on_device
+        if isinstance(at.op, Lowered) or (at.aliased and model.has_kernel(at)) or model.controls(at) or picked:
             made_on_device.add(at)
-        there = at in made_on_device or model.reads_device(at)
+        there = at in made_on_device or model.reads_device(at) or (model.resident and isinstance(at.op, Return))
         module.set_inputs(at, [on_device(x) if there else on_host(x, at) for x in at.inputs])

@@ -1,5 +1,6 @@
 """The GPU target: generated Triton kernels, replayed as graphs."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -7,12 +8,13 @@ from fusile import passes as shared  # here `passes` is a folder of this package
 from fusile.errors import FusileError
 from fusile.ir.dtypes import FLOAT32
 from fusile.ir.module import Instruction, Module
-from fusile.ops.indexing import Concat
-from fusile.passes.forget_buffers import forget_buffers
 from fusile.passes.memory.inplace import default_priority
 from fusile.passes.runner import Pass
-from fusile.runtime.bodies import Body
+from fusile.runtime.bodies import Body, hosted_bodies
 from fusile.targets import Limits, Options, compile_module
+from fusile.targets.common.control_flow import is_plain_control
+from fusile.targets.common.pipeline import FIRST_PASSES, gets_buffer, last_passes
+from fusile.targets.common.scheduling import Scheduler
 from fusile.targets.gpu.codegen.value import TYPES
 from fusile.targets.gpu.kernels.writing import has_kernel
 from fusile.targets.gpu.passes.arrange_weights import arrange_weights
@@ -29,17 +31,18 @@ except ModuleNotFoundError as missing:
     raise FusileError(f"The gpu target needs {missing.name}. Install it with: pip install 'fusile[gpu]'") from missing
 
 
-def _gets_buffer(at: Instruction) -> bool:
-    """A concat needs no kernel of its own: `eliminate_concat` turns it into its parts'."""
-    return has_kernel(at) or (isinstance(at.op, Concat) and at.dtype in TYPES)
-
-
 def _kernels_only(at: Instruction, operand: int) -> float:
     return default_priority(at, operand) if has_kernel(at) else 0
 
 
+def _has_launch(at: Instruction) -> bool:
+    return at.op.writes_into is not None and has_kernel(at)
+
+
+_controls = partial(is_plain_control, holds=TYPES.__contains__)
+SCHEDULER = Scheduler(_has_launch, _controls, inspects=False, reads_device=is_device_custom)
 # A graph needs fixed addresses, so inputs and results are copied even if the caller's tensors are on the device.
-MEMORY = shared.AllocationModel("device", offload_copy=True, has_kernel=_gets_buffer, reads_device=is_device_custom)
+MEMORY = shared.AllocationModel("device", True, gets_buffer(has_kernel, TYPES), is_device_custom, _controls)
 
 
 class Target:
@@ -56,9 +59,11 @@ class Target:
         return measure_limits(partial(compile_module, self._inner()), FLOAT32 if narrow is None else narrow)
 
     def passes(self) -> list[Pass]:
+        return self._passes(resident=False)
+
+    def _passes(self, resident: bool) -> list[Pass]:
         return [
-            forget_buffers,
-            shared.specialize,
+            *FIRST_PASSES,
             shared.rewrite_quantization,
             shared.simplify,
             shared.merge_products,
@@ -68,26 +73,17 @@ class Target:
             arrange_weights,
             fuse_attention,
             partial(shared.fuse, fusible=has_kernel),
-            shared.auto_contiguous,
-            partial(shared.lowering, model=MEMORY),
-            shared.eliminate_contiguous,
-            partial(shared.replace_allocate, model=MEMORY),
-            shared.adjust_allocation,
-            shared.eliminate_concat,
-            partial(shared.inplace, priority=_kernels_only),
-            shared.plan_memory,
+            *last_passes(replace(MEMORY, resident=resident), self._passes, _kernels_only),
         ]
 
     def _inner(self) -> "Target":
         """For modules that the host calls with NumPy's arrays."""
         return Target(replace(self.options, observe=None, offload_copy=True), self.device, self.candidates)
 
-    def load(self, module: Module) -> GpuExecutable:
-        compile_body = partial(Body, compile_module=partial(compile_module, self._inner()))
-        tuner = Tuner(self.device, self.candidates, self.options.progress)
+    def load(self, module: Module, outer: Sequence[str] = ()) -> GpuExecutable:
+        schedule, tuner = SCHEDULER.schedule(module, outer), Tuner(self.device, self.candidates, self.options.progress)
+        bodies = {id(body): Body(self._inner().load(body, known)) for body, known in hosted_bodies(schedule)}
         try:
-            return GpuExecutable(
-                module, tuner, compile_body, self.options.precision == "tf32", self.options.offload_copy
-            )
+            return GpuExecutable(schedule, tuner, bodies, self.options.precision == "tf32", self.options.offload_copy)
         except MemoryError as error:
             raise FusileError(f"There is not enough memory for this model: {error}.") from None

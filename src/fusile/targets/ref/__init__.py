@@ -9,19 +9,20 @@ from typing import Any
 from fusile.ir.evaluate import evaluate
 from fusile.ir.module import Instruction, Module
 from fusile.passes.runner import Pass
-from fusile.runtime.executable import Event, Launch, Tracer
+from fusile.runtime.executable import BoundCall, Event, Tracer
 from fusile.targets import Options
 
 
 @dataclass
 class Interpreter:
     module: Module
+    schedule = None
 
     @property
     def host_steps(self) -> list[str]:
         return list(dict.fromkeys(at.describe() for at in self.module if at.op.pure and at.inputs and not at.viewed))
 
-    def bind(self, sizes: Mapping[str, int]) -> Launch:
+    def bind(self, sizes: Mapping[str, int]) -> BoundCall:
         return partial(self._run, sizes)
 
     def _run(self, sizes: Mapping[str, int], arguments: Sequence[Any], tracer: Tracer | None = None) -> list[Any]:

@@ -89,13 +89,11 @@ def _unload(tracker: Any) -> None:
 class Library:
     """Linked functions. Their code is unloaded when this is dropped."""
 
-    def __init__(self, objects: Mapping[str, bytes], python_api: Iterable[str] = ()) -> None:
+    def __init__(self, objects: Mapping[str, bytes]) -> None:
         self.objects = objects
         builder = llvm.JITLibraryBuilder().add_current_process()
         for name, image in objects.items():
             builder.add_object_img(image).export_symbol(name)
-        for name in python_api:
-            builder.import_symbol(name, ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value)
         with _LOCK:
             self._tracker = builder.link(_jit(), f"fusile{next(_LIBRARY_NUMBERS)}")
         weakref.finalize(self, _unload, self._tracker).atexit = False
@@ -103,6 +101,6 @@ class Library:
     def address(self, name: str) -> int:
         return int(self._tracker[name])
 
-    def function(self, code: Code, parameters: int) -> Any:
+    def function(self, name: str, parameters: int) -> Any:
         """A Python callable that takes integers and addresses, and releases the GIL. Keep this library alive."""
-        return ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * parameters)(self.address(code.name))
+        return ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * parameters)(self.address(name))

@@ -1,7 +1,7 @@
 """A kernel: the function that runs one task of one step, with its loops over threads and lanes.
 
-Its signature is `(arguments, frame, task, scratch)`. The arguments are a region and a byte offset for each tensor,
-and then the symbolic sizes that the kernel asked for. The frame holds an error flag and each region's address.
+Its signature is `(arguments, frame, task, scratch)`. The arguments name words of the frame: an address and a byte
+offset for each tensor, and then the symbolic sizes that the kernel asked for. The frame also holds an error flag.
 Generated code has no other state, so calls can overlap.
 """
 
@@ -20,7 +20,6 @@ from fusile.targets.cpu.codegen.tensor import Index, Lanes, Tensor
 from fusile.targets.cpu.codegen.value import Operand, Value
 
 FRAME_ERROR = 0
-FRAME_REGIONS = 8  # a cache line away from the flag
 
 TASK_ELEMENTS = 8192  # a few microseconds of simple work, next to which handing out a task costs little
 CACHE_LINE = 64
@@ -41,14 +40,14 @@ class Kernel(Function):
             self.tensors = [self._tensor(index, shape) for index, shape in enumerate(shapes)]
 
     def _tensor(self, index: int, shape: Shape) -> Tensor:
-        region = (self._frame + (self._arguments[2 * index] + FRAME_REGIONS)).load_pointer()
-        return Tensor(self, (region + self._arguments[2 * index + 1]).cast(shape.dtype), shape)
+        region = (self._frame + self._arguments[2 * index]).load_pointer()
+        return Tensor(self, (region + self._frame[self._arguments[2 * index + 1]]).cast(shape.dtype), shape)
 
     def size(self, size: Expr) -> Value:
-        """The launcher computes it, once for each set of sizes."""
+        """The schedule computes it."""
         if size not in self.sizes:
             with self.at_entry():
-                self.sizes[size] = self._arguments[2 * len(self.tensors) + len(self.sizes)]
+                self.sizes[size] = self._frame[self._arguments[2 * len(self.tensors) + len(self.sizes)]]
         return self.sizes[size]
 
     def scratch(self, dtype: DType, *dims: Size) -> Tensor:

@@ -3,12 +3,11 @@
 from functools import partial
 
 from fusile import passes
-from fusile.ir.module import Instruction
-from fusile.ops.indexing import Concat
-from fusile.passes.forget_buffers import forget_buffers
 from fusile.passes.quantize.fold_quantization import fold_quantization
 from fusile.passes.runner import Pass
 from fusile.targets import Options
+from fusile.targets.common.control_flow import is_plain_control
+from fusile.targets.common.pipeline import FIRST_PASSES, gets_buffer, last_passes
 from fusile.targets.cpu.codegen.isa import Isa
 from fusile.targets.cpu.codegen.pointer import NATIVE_TYPES
 from fusile.targets.cpu.kernels.writing import has_kernel
@@ -21,13 +20,7 @@ from fusile.targets.cpu.passes.requantize import merge_scales, round_to_bytes, s
 from fusile.targets.cpu.passes.store_narrow import store_narrow
 from fusile.targets.cpu.planning.plans import Planner
 
-
-def _gets_buffer(at: Instruction) -> bool:
-    """A concat needs no kernel of its own: `eliminate_concat` turns it into its parts'."""
-    return has_kernel(at) or (isinstance(at.op, Concat) and at.dtype in NATIVE_TYPES)
-
-
-MEMORY = passes.AllocationModel(has_kernel=_gets_buffer)
+MEMORY = passes.AllocationModel(has_kernel=gets_buffer(has_kernel, NATIVE_TYPES), controls=is_plain_control)
 
 
 def _kernel_passes(options: Options, isa: Isa, threads: int, choose: Planner) -> list[Pass]:
@@ -52,16 +45,8 @@ def _kernel_passes(options: Options, isa: Isa, threads: int, choose: Planner) ->
 
 def cpu_passes(options: Options, isa: Isa, threads: int, choose: Planner) -> list[Pass]:
     return [
-        forget_buffers,
-        passes.specialize,
+        *FIRST_PASSES,
         *_kernel_passes(options, isa, threads, choose),
         partial(fuse_scans, isa=isa, threads=threads, body_passes=_kernel_passes(options, isa, 1, choose)),
-        passes.auto_contiguous,
-        partial(passes.lowering, model=MEMORY),
-        passes.eliminate_contiguous,
-        partial(passes.replace_allocate, model=MEMORY),
-        passes.adjust_allocation,
-        passes.eliminate_concat,
-        passes.inplace,
-        passes.plan_memory,
+        *last_passes(MEMORY, lambda _: cpu_passes(options, isa, threads, choose)),
     ]

@@ -1,82 +1,136 @@
-"""A lowered module as a schedule of native runs and host steps."""
+"""A compiled schedule, and the binding of a call's arrays to its frame."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
-from itertools import groupby
-from typing import TYPE_CHECKING
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
 
-from fusile.ir.builtins import Buffer, Literal, Parameter, Place, Return
-from fusile.ir.evaluate import check_guards
-from fusile.ir.lazy import cached_property
-from fusile.ir.module import Instruction, Module
+import numpy as np
+
+from fusile.ir.builtins import Parameter
+from fusile.ir.capacity import room_beside
+from fusile.ir.dims import value_of
+from fusile.ir.evaluate import check_room
+from fusile.ir.module import Instruction
 from fusile.ops.cache import Append
+from fusile.runtime.blocks import expect_churn
 from fusile.runtime.bodies import Body
-from fusile.runtime.executable import Launch
-from fusile.runtime.host_steps import host_steps_of
+from fusile.runtime.executable import Tracer
+from fusile.runtime.host import host_steps_of
+from fusile.runtime.schedule import Schedule
 from fusile.targets.cpu.codegen.jit import Library
-from fusile.targets.cpu.runtime.launcher import Binding, footprint
-from fusile.targets.cpu.runtime.pool import Pool
-from fusile.targets.cpu.runtime.shortcut import plain_schedule
-from fusile.targets.cpu.runtime.steps import NativeRun, Step
-from fusile.targets.cpu.runtime.workspace import Workspace
-
-if TYPE_CHECKING:
-    from fusile.passes.memory.aliases import Aliases
+from fusile.targets.cpu.runtime import frame as words
+from fusile.targets.cpu.runtime.attending import Attendant, Steps, laid_out
+from fusile.targets.cpu.runtime.frame import region_word
+from fusile.targets.cpu.runtime.workspace import Image, Threads, Workspace, address_of
 
 
 class CpuExecutable:
-    """A region is a piece of memory whose address the frame holds: an input, a literal, an arena, an output, or the
-    result of a host step."""
-
     def __init__(
-        self,
-        module: Module,
-        steps: Sequence[Step],
-        regions: Mapping[Instruction, int],
-        library: Library | None,
-        bodies: Mapping[int, Body],  # by the identity of their modules
-        pool: Pool,
+        self, schedule: Schedule, image: Image, library: Library, bodies: Mapping[int, Body], threads: Threads
     ) -> None:
-        self.module, self.steps, self.regions, self.library, self.bodies = module, steps, regions, library, bodies
-        self.pool = pool
-        self.late = frozenset(dim.symbol for at in module for dim in at.op.binds)
-        """The symbols that get their values during a call."""
-        self.footprint = footprint(module, self.late)
-        self.schedule = list(self._schedule({step.instruction: step for step in steps}))
+        """`bodies` go by the identity of their modules."""
+        self.module, self.schedule, self.image, self.library = schedule.module, schedule, image, library
+        self.bodies, self.threads, self.steps = bodies, threads, Steps(schedule)
+        self.run = library.function(image.run, 1)
         self.idle: list[Workspace] = []
-        self.donated = [index for index, at in enumerate(module.parameters.values()) if _may_be_shared(at)]
-        # The general way runs a failed call again, which an overwritten input would spoil.
-        self.plain = None if self.donated else plain_schedule(module, self.schedule, regions, pool)
-
-    @cached_property
-    def aliases(self) -> Aliases:
-        """Only a call that cannot take the shortcut needs them."""
-        from fusile.passes.memory.aliases import Aliases
-
-        return Aliases.of(self.module)
-
-    def _schedule(self, steps: Mapping[Instruction, Step]) -> Iterator[NativeRun | Instruction]:
-        """Buffers are set up before the run of kernels that they stand in, so as not to split it."""
-        acting = [
-            at for at in self.module if not at.viewed and not isinstance(at.op, Parameter | Literal | Place | Return)
+        parameters = list(self.module.parameters.values())
+        self.donated = [index for index, at in enumerate(parameters) if _may_be_shared(at)]
+        self.inputs = [
+            (index, region_word(region), None if at.shape.standard else at.shape.order)
+            for index, (at, region) in enumerate(zip(parameters, schedule.inputs, strict=True))
+            if region is not None
         ]
-        for native, group in groupby(acting, key=lambda at: at in steps or isinstance(at.op, Buffer)):
-            members = list(group)
-            yield from (at for at in members if at not in steps)
-            if native and (run := [steps[at] for at in members if at in steps]):
-                assert self.library
-                yield NativeRun(run, [self.library.address(step.kernel) for step in run])
+        results = list(zip(self.module.results, schedule.results, strict=True))
+        self.supplied = [(at, region_word(where.region)) for at, (where, supplied) in results if where and supplied]
+        self.others = [
+            (place, at, where, parameters.index(at.inputs[0]) if isinstance(at.op, Append) else None)
+            for place, (at, (where, supplied)) in enumerate(results)
+            if not supplied
+        ]
+        """Results that are copied, or else are the given argument, which is a stream's cache."""
+        self.copies = any(index is None for *_, index in self.others)
+        alike = {at.shape: at for at, _ in self.supplied}  # a decoder has many results of one shape
+        counts = Counter(at.shape for at, _ in self.supplied)
+        self.footprint = [(at, counts[shape]) for shape, at in alike.items()]
+        self.kinds = [list(alike).index(at.shape) for at, _ in self.supplied]
 
     @property
     def host_steps(self) -> list[str]:
-        return host_steps_of(self.module, {step.instruction for step in self.steps}.__contains__, self.bodies.values())
+        return host_steps_of(self.schedule, self.bodies.values())
 
-    def bind(self, sizes: Mapping[str, int]) -> Launch:
-        return Binding(self, sizes, check_guards(self.module.guards, sizes))
+    def bind(self, sizes: Mapping[str, int]) -> Binding:
+        return Binding(self, sizes)
 
 
 def _may_be_shared(parameter: Instruction) -> bool:
     """Whether a caller's array is overwritten. A stream's cache is its own, and needs no check."""
     donated = isinstance(parameter.op, Parameter) and parameter.op.donated and parameter.shape.is_numeric
     return donated and not any(isinstance(reader.op, Append) for reader in parameter.readers)
+
+
+class Binding:
+    """An executable at given sizes."""
+
+    def __init__(self, executable: CpuExecutable, sizes: Mapping[str, int]) -> None:
+        self.executable, self.sizes = executable, sizes
+        self.bytes = 0
+        for at, copies in executable.footprint:
+            self.bytes = check_room(at, sizes, copies, beside=self.bytes)
+        expect_churn(self.bytes)
+        dims = [tuple([value_of(dim, sizes) for dim in at.dims]) for at, _ in executable.footprint]
+        pairs = zip(executable.supplied, executable.kinds, strict=True)
+        self.outputs = [(dims[kind], at.dtype, word) for (at, word), kind in pairs]
+
+    def __call__(self, arguments: Sequence[Any], tracer: Tracer | None = None) -> list[Any]:
+        """Each line here costs a small model a few percent."""
+        executable = self.executable
+        if executable.donated:
+            arguments = _with_exclusive(executable.donated, arguments)
+        try:
+            workspace = executable.idle.pop()
+        except IndexError:
+            workspace = Workspace(executable.schedule, executable.image, executable.library, executable.threads)
+        frame = workspace.frame
+        try:
+            if workspace.sizes is not self.sizes:
+                self._prepare(workspace)
+            for index, word, order in executable.inputs:
+                value = arguments[index]
+                if order or not value.flags.c_contiguous:
+                    value = laid_out(value, order)
+                    arguments = [*arguments[:index], value, *arguments[index + 1 :]]
+                frame[word] = address_of(value)
+            results = []
+            for dims, dtype, word in self.outputs:
+                results.append(result := np.empty(dims, dtype))
+                frame[word] = address_of(result)
+            if tracer or (status := executable.run(workspace.address)) or executable.copies:
+                attendant = Attendant(executable.steps, executable.bodies, workspace, arguments, self.bytes)
+                attendant.finish(executable.run, None if tracer else status, tracer)
+            for place, at, location, cache in executable.others:
+                results.insert(place, attendant.copy(at, location) if cache is None else arguments[cache])
+            return results
+        except BaseException:
+            frame[words.RESUME] = frame[words.DEADLINE] = frame[words.TRACING] = 0
+            raise
+        finally:
+            executable.idle.append(workspace)
+
+    def _prepare(self, workspace: Workspace) -> None:
+        workspace.sizes = None
+        for name, slot in self.executable.image.symbols.items():
+            workspace.frame[slot] = self.sizes.get(name, 0)
+        workspace.frame[words.ROOM] = room_beside(self.bytes)
+        workspace.sizes = self.sizes
+
+
+def _with_exclusive(donated: Sequence[int], arguments: Sequence[Any]) -> list[Any]:
+    """A donated array can be overwritten only if it is writable, and no other input shares its memory."""
+    arguments, arrays = list(arguments), [x for x in arguments if isinstance(x, np.ndarray)]
+    for index in donated:
+        x = arguments[index]
+        if not x.flags.writeable or sum(np.may_share_memory(x, other) for other in arrays) > 1:
+            arguments[index] = x.copy(order="K")
+    return arguments

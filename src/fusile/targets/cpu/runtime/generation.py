@@ -1,64 +1,60 @@
 """Writing and compiling the kernels of a lowered module, and giving its weights their places."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 
 import numpy as np
 
-from fusile.ir.builtins import Literal, Place
-from fusile.ir.dims import Size, static
+from fusile.ir.builtins import Literal
+from fusile.ir.dims import static
 from fusile.ir.dtypes import Array
 from fusile.ir.module import Instruction, Module
-from fusile.ir.op import ControlOp
-from fusile.ops.memory import operands_of, results_of, unwrapped
-from fusile.passes.memory.aliases import Aliases
+from fusile.ops.memory import operands_of, unwrapped
 from fusile.runtime.blocks import MAPPED_TABLE_BYTES, aligned_bytes, return_freed_memory
-from fusile.runtime.bodies import Body
-from fusile.runtime.host_steps import needs_kernel
+from fusile.runtime.bodies import Body, hosted_bodies
+from fusile.runtime.schedule import Launch
+from fusile.targets.common.control_flow import is_plain_control
+from fusile.targets.common.scheduling import Scheduler
+from fusile.targets.cpu.codegen.function import Code
 from fusile.targets.cpu.codegen.isa import Isa
 from fusile.targets.cpu.codegen.jit import Library, object_code, with_callees
 from fusile.targets.cpu.codegen.kernel import CACHE_LINE
-from fusile.targets.cpu.kernels.writing import has_kernel, write_kernel
+from fusile.targets.cpu.kernels.writing import CompiledKernel, has_kernel, write_kernel
 from fusile.targets.cpu.runtime.executable import CpuExecutable
-from fusile.targets.cpu.runtime.pool import Pool
-from fusile.targets.cpu.runtime.steps import Step
+from fusile.targets.cpu.runtime.sequencing import sequence
+from fusile.targets.cpu.runtime.workspace import Threads
 
 _LARGE_LITERAL = 1 << 25  # bytes
 _RETURNED_EVERY = 1 << 23
 
 
-def generate(
-    module: Module, isa: Isa, pool: Pool, compile_body: Callable[[Module], Body], progress: Callable[[str], None]
-) -> CpuExecutable:
-    bodies = {id(body): compile_body(body) for at in module if isinstance(at.op, ControlOp) for body in at.op.modules}
-    aliases, regions, steps, kernels = Aliases.of(module), dict[Instruction, int](), [], []
-
-    def location(value: Instruction) -> tuple[int, Size]:
-        root, offset = aliases.root[value], aliases.offset[value] * value.dtype.itemsize
-        if isinstance(root.op, Place):
-            offset, root = offset + root.op.start, root.inputs[0]
-        return regions.setdefault(root, len(regions)), offset
-
-    for at in filter(_is_native, module):
-        operands = operands_of(at)
-        kernel = write_kernel(unwrapped(at.op), at.shape, tuple(operand.shape for operand in operands), isa)
-        tensors = tuple(map(location, (*results_of(at), *operands)))
-        steps.append(Step(at, kernel.code.name, kernel.tasks, kernel.scratch_bytes, tensors, kernel.sizes))
-        kernels.append(kernel.code)
-    codes, objects = with_callees(kernels), {}
-    for done, code in enumerate(codes):
-        progress(f"generating code: {done} of {len(codes)} kernels")
-        objects[code.name] = object_code(code, isa)
-    _gather_literals([at for at in regions if isinstance(at.op, Literal) and not _stays(at.op.data)])
-    return CpuExecutable(module, steps, regions, Library(objects) if objects else None, bodies, pool)
-
-
-def is_host_step(at: Instruction) -> bool:
-    return needs_kernel(at) and not _is_native(at)
-
-
-def _is_native(at: Instruction) -> bool:
+def has_launch(at: Instruction) -> bool:
     return at.op.writes_into is not None and has_kernel(at)
+
+
+SCHEDULER = Scheduler(has_launch, is_plain_control, inspects=True)
+
+
+def generate(
+    module: Module, isa: Isa, threads: Threads, progress: Callable[[str], None], outer: Sequence[str] = ()
+) -> CpuExecutable:
+    schedule = SCHEDULER.schedule(module, outer)
+    kernels: list[Code] = []
+
+    def kernel_of(step: Launch) -> CompiledKernel:
+        at = step.instruction
+        kernel = write_kernel(unwrapped(at.op), at.shape, tuple(x.shape for x in operands_of(at)), isa)
+        kernels.append(kernel.code)
+        return kernel
+
+    image, own = sequence(schedule, kernel_of, isa)
+    codes, objects = with_callees([*kernels, *own]), {}
+    for done, code in enumerate(codes):
+        progress(f"generating code: {done} of {len(codes)} functions")
+        objects[code.name] = object_code(code, isa)
+    _gather_literals([at for at, _ in schedule.literals if not _stays(at.op.evaluate())])
+    bodies = {id(body): Body(generate(body, isa, threads, progress, known)) for body, known in hosted_bodies(schedule)}
+    return CpuExecutable(schedule, image, Library(objects), bodies, threads)
 
 
 def _stays(data: Array) -> bool:

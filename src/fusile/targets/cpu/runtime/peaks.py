@@ -45,7 +45,7 @@ def _reading(isa: Isa) -> Code:
 def measure_limits(isa: Isa, threads: int) -> Limits:
     codes = _arithmetic(isa), _reading(isa)
     library = Library(objects_of(codes, isa))
-    multiply, read = library.function(codes[0], 1), library.function(codes[1], 2)
+    multiply, read = library.function(codes[0].name, 1), library.function(codes[1].name, 2)
     parts = np.array_split(np.full(_FLOATS, 0, FLOAT32), threads)
     with ThreadPoolExecutor(threads) as executor:
 

@@ -1,93 +1,78 @@
-"""A lowered module as a schedule of kernel runs, copies and host steps."""
+"""A schedule, with a problem for each of its launches."""
 
-from __future__ import annotations
-
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
-from itertools import groupby
+from itertools import dropwhile
+from typing import Any
 
-from fusile.ir.builtins import Buffer, Literal, Parameter, Place, Return
-from fusile.ir.dims import ceil_divide, static, terms_of
+from fusile.ir.dims import terms_of
 from fusile.ir.evaluate import check_guards
-from fusile.ir.module import Instruction, Module
-from fusile.ir.op import ControlOp, Op
-from fusile.ops.memory import CopyFromDevice, operands_of, results_of, unwrapped
-from fusile.passes.memory.aliases import Aliases
+from fusile.ir.op import Op
+from fusile.ops.memory import unwrapped
 from fusile.runtime.bodies import Body
-from fusile.runtime.executable import Launch
-from fusile.runtime.host_steps import host_steps_of
-from fusile.targets.gpu.kernels.writing import Argument, Problem, has_kernel
-from fusile.targets.gpu.runtime.custom import is_device_custom
-from fusile.targets.gpu.runtime.launcher import call
-from fusile.targets.gpu.runtime.steps import KernelRun, Location, Step
+from fusile.runtime.executable import BoundCall, Tracer
+from fusile.runtime.host import host_steps_of
+from fusile.runtime.schedule import Check, Choose, Launch, Repeat, Schedule, Step, in_runs
+from fusile.targets.gpu.kernels.writing import Argument, Problem
+from fusile.targets.gpu.runtime.interpreter import Action, Fork, Interpreter, Rounds
+from fusile.targets.gpu.runtime.steps import KernelRun, KernelStep
 from fusile.targets.gpu.runtime.tuning import Tuner
 from fusile.targets.gpu.runtime.workspace import Workspace
 
-_VECTOR_BYTES, _WEIGHT_ALIGNMENT = 16, 256
+_VECTOR_BYTES = 16
 
 
 class GpuExecutable:
     def __init__(
-        self, module: Module, tuner: Tuner, compile_body: Callable[[Module], Body], tf32: bool, offload_copy: bool
+        self, schedule: Schedule, tuner: Tuner, bodies: Mapping[int, Body], tf32: bool, offload_copy: bool
     ) -> None:
-        self.module, self.device, self.offload_copy = module, tuner.device, offload_copy
-        self.aliases = Aliases.of(module)
-        self.bodies = {
-            id(body): compile_body(body) for at in module if isinstance(at.op, ControlOp) for body in at.op.modules
-        }
-        self._weights: dict[Instruction, int] = {}
-        self._weight_bytes = self._fault_words = 0
-        self._problems: dict[tuple[Op, tuple[Argument, ...]], Problem] = {}
-        steps = {at: self._step(at, tf32) for at in module if _is_kernel(at)}
-        for at in module:
-            if is_device_custom(at) or isinstance(at.op, CopyFromDevice):
-                for operand in at.inputs:
-                    self.location(operand)
-        self.schedule = list(self._schedule(steps))
-        self.workspace = Workspace(tuner, self._weight_bytes, self._fault_words)
-        for at, start in self._weights.items():
-            self.device.view(self.workspace.blocks[None], start, at.shape).assign(at.op.evaluate())
-        tuner.kernels((problem for problem in self._problems.values() if not problem.symbols), {})
+        """`bodies` go by the identity of their modules."""
+        self.module, self.schedule, self.bodies = schedule.module, schedule, bodies
+        self._arch, self._tf32, self._offload_copy = tuner.device.arch, tf32, offload_copy
+        self._constant, self._fault_words = {region for _, region in schedule.literals}, 0
+        self.problems: dict[tuple[Op, tuple[Argument, ...]], Problem] = {}
+        unchecked = dropwhile(lambda step: isinstance(step, Check), schedule.steps)  # `bind` makes the first checks
+        self._actions = self._grouped(list(unchecked))
+        self.workspace = Workspace(tuner, schedule.literals, self._fault_words)
+        tuner.kernels((problem for problem in self.problems.values() if not problem.symbols), {})
 
-    def _step(self, at: Instruction, tf32: bool) -> Step:
-        tensors = (*results_of(at), *operands_of(at))
-        locations = [self.location(tensor) for tensor in tensors]
+    def _grouped(self, steps: Sequence[Step]) -> list[Action]:
+        def action(step: Step | list[Launch]) -> Action:
+            match step:
+                case list():
+                    return KernelRun(list(map(self._kernel_step, step)))
+                case Repeat(at, condition, body):
+                    return Rounds(at, condition, self._grouped(body))
+                case Choose(at, condition, then, otherwise):
+                    return Fork(at, condition, self._grouped(then), self._grouped(otherwise))
+            return step
+
+        return list(map(action, in_runs(steps)))
+
+    def _kernel_step(self, launch: Launch) -> KernelStep:
+        at, tensors = launch.instruction, launch.tensors
         arguments = tuple(
-            Argument(tensor.shape, all(factor % _VECTOR_BYTES == 0 for _, factor in terms_of(offset)), block is None)
-            for tensor, (block, offset) in zip(tensors, locations, strict=True)
+            Argument(x.shape, all(n % _VECTOR_BYTES == 0 for _, n in terms_of(offset)), region in self._constant)
+            for x, (region, offset) in tensors
         )
-        if (key := (unwrapped(at.op), arguments)) not in self._problems:
-            self._problems[key] = Problem(*key, self.device.arch, tf32)
+        if (key := (unwrapped(at.op), arguments)) not in self.problems:
+            self.problems[key] = Problem(*key, self._arch, self._tf32)
         self._fault_words += (words := 2 * len(at.inputs))
-        return Step(at, self._problems[key], locations, self._fault_words - words)
-
-    def location(self, value: Instruction) -> Location:
-        """A literal gets its place among the weights when it is first asked for."""
-        root, offset = self.aliases.root[value], self.aliases.offset[value] * value.dtype.itemsize
-        if isinstance(root.op, Place):
-            return Location(root.inputs[0], root.op.start + offset)
-        if root not in self._weights:
-            self._weights[root] = self._weight_bytes
-            self._weight_bytes += static(ceil_divide(root.shape.bytes, _WEIGHT_ALIGNMENT)) * _WEIGHT_ALIGNMENT
-        return Location(None, self._weights[root] + offset)
-
-    def _schedule(self, steps: Mapping[Instruction, Step]) -> Iterator[KernelRun | Instruction]:
-        """Arenas are set up before the run of kernels that they stand in, so as not to split it."""
-        passive = Parameter | Literal | Place | Return
-        acting = [at for at in self.module if not at.viewed and not isinstance(at.op, passive)]
-        for _, group in groupby(acting, key=lambda at: at in steps or isinstance(at.op, Buffer)):
-            members = list(group)
-            yield from (at for at in members if at not in steps)
-            if run := [steps[at] for at in members if at in steps]:
-                yield KernelRun(run)
+        return KernelStep(at, self.problems[key], [location for _, location in tensors], self._fault_words - words)
 
     @property
     def host_steps(self) -> list[str]:
-        return host_steps_of(self.module, _is_kernel, self.bodies.values())
+        return host_steps_of(self.schedule, self.bodies.values())
 
-    def bind(self, sizes: Mapping[str, int]) -> Launch:
-        return partial(call, self, sizes, check_guards(self.module.guards, sizes))
+    def bind(self, sizes: Mapping[str, int]) -> BoundCall:
+        check_guards(self.module.guards, sizes)
+        return partial(self._call, sizes)
 
-
-def _is_kernel(at: Instruction) -> bool:
-    return at.op.writes_into is not None and has_kernel(at)
+    def _call(self, sizes: Mapping[str, int], arguments: Sequence[Any], tracer: Tracer | None = None) -> list[Any]:
+        """Calls take turns: on the host by a lock, and on the device by waiting for the stream of the one before."""
+        workspace = self.workspace
+        with workspace.lock, workspace.device.turn(workspace.last_stream, workspace.blocks.values()) as stream:
+            workspace.last_stream = stream
+            call = Interpreter(self.schedule, workspace, self.bodies, self._offload_copy, sizes, arguments, tracer)
+            call.run(self._actions)
+            return call.results()

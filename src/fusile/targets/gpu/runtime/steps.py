@@ -2,23 +2,18 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from fusile.ir.dims import Size, Symbol, symbols
 from fusile.ir.formulas import compile_formulas
 from fusile.ir.lazy import cached_property
 from fusile.ir.module import Instruction
 from fusile.ops.cache import Append
+from fusile.runtime.schedule import Location
 from fusile.targets.gpu.kernels.writing import Problem
 
 
-class Location(NamedTuple):
-    block: Instruction | None  # an arena, or None for the weights
-    offset: Size  # in bytes
-
-
 @dataclass(frozen=True, eq=False)
-class Step:
+class KernelStep:
     instruction: Instruction
     problem: Problem
     tensors: Sequence[Location]  # the result, and then the operands
@@ -26,10 +21,11 @@ class Step:
 
 
 class KernelRun:
-    def __init__(self, steps: Sequence[Step]) -> None:
+    def __init__(self, steps: Sequence[KernelStep]) -> None:
         self.steps = steps
         self.problems = list(dict.fromkeys(step.problem for step in steps))
         self.appends = [step.instruction for step in steps if isinstance(step.instruction.op, Append)]
+        self.regions = list(dict.fromkeys(tensor.region for step in steps for tensor in step.tensors))
         self._offsets = list(dict.fromkeys(tensor.offset for step in steps for tensor in step.tensors))
         self._formulas = compile_formulas(self._offsets)
 
