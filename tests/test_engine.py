@@ -6,7 +6,7 @@ import pytest
 
 import fusile
 from fusile import Dim, FusileError
-from fusile.runtime.engine import MAX_VARIANTS
+from fusile.runtime.variants import MAX_VARIANTS
 from tests.networks import bert
 from tests.oracle import assert_agrees, parse_model
 from tests.programs import program

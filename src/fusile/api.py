@@ -23,7 +23,7 @@ from fusile.runtime.sources import OnnxSource, ProgramSource, Source
 from fusile.storage.archive import Archive
 from fusile.storage.disk_cache import cached_source
 from fusile.storage.hub import is_remote, read_local
-from fusile.storage.saved import SavedSource, is_saved, open_saved
+from fusile.storage.saved import SavedSource, engine_bytes, is_saved, open_saved, save_engine
 from fusile.storage.store import Store
 from fusile.targets import Options, SavesCode, Target, compile_module, find_target, target_name
 
@@ -85,13 +85,13 @@ def _unpickled(data: bytes, subject: str = "The pickled engine") -> Engine:
     return _restored(saved, saved.opened(), None)
 
 
-copyreg.pickle(Engine, lambda engine: (_unpickled, (engine._to_bytes(),)))
+copyreg.pickle(Engine, lambda engine: (_unpickled, (engine_bytes(engine._snapshot()),)))
 
 
 def _restored(saved: SavedSource, source: Source, threads: int | None) -> Engine:
     recipe = saved.recipe if threads is None else replace(saved.recipe, threads=threads)
     compiler = _compiler(_target(recipe), recipe.donate)
-    return Engine(source, saved.inputs, compiler, saved.compiled(compiler, saved.inputs))
+    return Engine(source, saved.inputs, compiler, save_engine, saved.compiled(compiler, saved.inputs))
 
 
 def _target(recipe: Recipe) -> Target:
@@ -159,8 +159,10 @@ def build_engine(
     inputs, compiler = with_shapes(source.inputs, shapes or {}), _compiler(target, donated)
     watched = target.options.validate or target.options.observe
     if watched or not isinstance(source, SavedSource):
-        return Engine(source, inputs, compiler)
-    return Engine(source, inputs, compiler, source.compiled(compiler, inputs), source.keeper(compiler, inputs))
+        return Engine(source, inputs, compiler, save_engine)
+    return Engine(
+        source, inputs, compiler, save_engine, source.compiled(compiler, inputs), source.keeper(compiler, inputs)
+    )
 
 
 def _compiler(target: Target, donate: Iterable[str]) -> Compiler:

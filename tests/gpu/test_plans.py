@@ -117,5 +117,5 @@ def test_the_fastest_plan_wins_and_is_remembered(monkeypatch, tmp_path):
         for rows in (40, 50):  # they round up to one power of two
             feeds = random_feeds(source, m=rows)
             assert_same(engine.run(feeds), source.evaluate(feeds))
-        [kernel] = engine._variants[0].executable.workspace.tuner._chosen.values()
+        [kernel] = engine._variants.recent[0].executable.workspace.tuner._chosen.values()
         assert "tl.arange(0, 32)[:, None]" in kernel.code.text and not times

@@ -67,7 +67,7 @@ def test_a_later_call_moves_only_its_inputs_and_allocates_nothing(monkeypatch):
     uploads, allocations = spy(monkeypatch, DeviceTensor, "assign"), spy(monkeypatch, Device, "allocate")
     engine.run(feeds)
     assert [id(value) for _, value in uploads] == [id(feeds["x"]), id(feeds["y"])] and not allocations
-    assert len(engine._variants[0].executable.workspace.blocks) == 2  # the weights, and one arena
+    assert len(engine._variants.recent[0].executable.workspace.blocks) == 2  # the weights, and one arena
 
 
 class Foreign:
@@ -135,7 +135,7 @@ def test_a_streams_cache_stays_on_the_device(offload_copy, place):
     for step, ids in enumerate([[1, 2], [3] * 70, [4]]):
         [y] = stream.run({"ids": ids, **({} if step else given)})
         assert_same([torch.as_tensor(y).cpu().numpy()], oracle.run({"ids": ids, **({} if step else EMPTY)}))
-    assert isinstance(stream._caches["keys"], DeviceTensor)
+    assert isinstance(stream._carried["keys"], DeviceTensor)
 
 
 @pytest.mark.parametrize("on_device", [True, False])

@@ -8,7 +8,8 @@ import numpy as np
 from fusile.errors import FusileError
 from fusile.ir.dims import all_static
 from fusile.ir.dtypes import FLOAT32, FLOAT64, Array
-from fusile.ir.op import Op
+from fusile.ir.module import Module
+from fusile.ir.op import ControlOp, Op
 from fusile.ir.shape import Shape
 
 Streams = dict[tuple[str, float], "np.random.Generator"]
@@ -58,3 +59,8 @@ class RandomNormal(Random, name="random_normal"):
 
     def evaluate(self) -> Array:
         return np.asarray(self.generator().standard_normal(all_static(self.shape.dims), self.shape.dtype))
+
+
+def draws(module: Module) -> bool:
+    bodies = (body for at in module if isinstance(at.op, ControlOp) for body in at.op.modules)
+    return any(isinstance(at.op, Random) for at in module) or any(map(draws, bodies))

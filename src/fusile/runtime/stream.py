@@ -1,153 +1,140 @@
-"""Calls that hand outputs on to the next call's inputs, and grow a cache in place."""
+"""Calls that hand outputs on to the next call's inputs."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from fusile.errors import FusileError
-from fusile.ir.dims import Dim
-from fusile.ir.dtypes import INT64, Array
-from fusile.ir.inputs import DeviceArray, TensorInfo, checked_inputs
-from fusile.ir.module import Instruction, Module
-from fusile.ir.program import Program
-from fusile.ir.shape import Shape
-from fusile.ops.cache import Append, CacheFull, Filled
-from fusile.ops.indexing import Concat
-from fusile.ops.sizes import Sizes
-from fusile.runtime.executable import Intake
-from fusile.runtime.sources import Source
+from fusile.ir.dtypes import Array
+from fusile.ir.guards import WrongGuess
+from fusile.ir.inputs import DeviceArray, checked_inputs
+from fusile.ops.cache import CacheFull
+from fusile.runtime.executable import BoundCall, Intake
+from fusile.runtime.stream_source import StreamSource
+from fusile.runtime.variants import Variants, key_of, out_of_memory
 
-_CAPACITY = Dim("#capacity")
 _LEAST_CAPACITY = 64
-
-
-def _growth_axis(module: Module, result: Instruction, carried_to: str) -> int | None:
-    """The axis along which `result` is its paired input followed by something new."""
-    match result:
-        case Instruction(Concat(axis), [first, _]) if first is module.parameters[carried_to]:
-            return axis if result.shape.is_numeric and isinstance(first.dims[axis], Dim) else None
-    return None
-
-
-def growth_axes(source: Source, pairs: Mapping[str, str], sample: Program | None) -> dict[str, int]:
-    """Checks the pairs, and finds in `sample` those whose caches can grow in place."""
-    outputs, inputs = [name for name, _ in source.outputs], dict(source.inputs)
-    axes = {}
-    for output, name in pairs.items():
-        if output not in outputs or name not in inputs or list(pairs.values()).count(name) > 1:
-            raise FusileError(f"Cannot carry {output!r} to {name!r}: pair outputs with inputs, each input once.")
-        if sample and (axis := _growth_axis(sample.main, sample.main.results[outputs.index(output)], name)) is not None:
-            axes[name] = axis
-    return axes
-
-
-class StreamSource:
-    """A model whose growing outputs are written into caches with room to spare.
-
-    It takes one more input for each cache. It returns the cache in place of such an output, and at the end their
-    lengths. The paired input remains, but only to give its sizes.
-    """
-
-    def __init__(
-        self, source: Source, inputs: list[TensorInfo], pairs: Mapping[str, str], axes: dict[str, int]
-    ) -> None:
-        outputs, declared = [name for name, _ in source.outputs], dict(inputs)
-        self._source, self.own_inputs, self.trusts_names = source, inputs, source.trusts_names
-        self.outline = source.outline
-        self.carried = {outputs.index(output): name for output, name in pairs.items()}
-        self.axes = axes
-        """For each input whose cache grows in place."""
-        self.inputs = inputs + [self._cache(name, declared[name]) for name in self.axes]
-        self.cache_names = {name: label for name, (label, _) in zip(axes, self.inputs[len(inputs) :], strict=True)}
-        self.outputs = [*source.outputs, TensorInfo("#lengths", Shape(INT64, [len(self.axes)]))]
-
-    def _cache(self, name: str, shape: Shape) -> TensorInfo:
-        dims = [_CAPACITY if axis == self.axes[name] else dim for axis, dim in enumerate(shape.dims)]
-        return TensorInfo(f"#cache of {name}", Shape(shape.dtype, dims))
-
-    def build(self, inputs: Sequence[TensorInfo], pinned: Mapping[str, int], example: Sequence[Any] | None) -> Program:
-        count = len(self.own_inputs)
-        main = self._source.build(inputs[:count], pinned, example and example[:count]).main
-        start, caches, lengths = next(iter(main)), {}, {}
-        for name, (label, shape) in zip(self.axes, inputs[count:], strict=True):
-            caches[name] = main.add_parameter(label, shape)
-            main.move(caches[name], before=start)
-        results = list(main.results)
-        for index, name in self.carried.items():
-            if name in caches:
-                lengths[name] = main.results[index].dims[self.axes[name]]
-                results[index] = self._grow(main, main.results[index], name, caches[name])
-        results = [results[at] if self.carried.get(at) in caches else result for at, result in enumerate(main.results)]
-        main.set_inputs(main.seal(), [*results, main.insert(Sizes(tuple(lengths[name] for name in self.axes))())])
-        return Program(main)
-
-    def _grow(self, main: Module, present: Instruction, name: str, cache: Instruction) -> Instruction:
-        past, axis = main.parameters[name], self.axes[name]
-        if present.op != Concat(axis) or present.inputs[:-1] != (past,):
-            raise FusileError(f"The output that is carried to {name!r} does not extend it in this call.")
-        grown = Append(axis, past.dims[axis])(cache, present.inputs[1])
-        for old, memory in ((present, grown), (past, cache)):
-            main.substitute(old, Filled(axis, old.dims[axis])(memory))
-        return grown
 
 
 class Stream:
     """A sequence of calls. Make one with `engine.stream`. It serves one thread at a time."""
 
-    def __init__(
-        self, source: StreamSource, run: Callable[[Mapping[str, Any]], list[Any]], intake: Intake | None
-    ) -> None:
-        self._source, self._run, self._intake = source, run, intake
+    def __init__(self, variants: Variants, intake: Intake | None) -> None:
+        assert isinstance(variants.source, StreamSource)
+        self._variants, self._source, self._intake = variants, variants.source, intake
+        self._places = {name: place for place, (name, _) in enumerate(variants.inputs)}
+        carried = sorted(self._source.carried.items(), reverse=True)
+        self._moves = [(output, self._places[name]) for output, name in carried]  # the last output first
+        self._paired = dict.fromkeys(self._source.carried.values())
+        self._cache_names = [name for name, _ in variants.inputs[len(self._source.own_inputs) :]]
         self.reset()
 
     def reset(self) -> None:
         """Forgets what is carried, so that the next call must give all inputs."""
-        self._carried: dict[str, Any] = {}
-        self._caches: dict[str, Array] = {}
+        self._values: list[Any] = []  # of the last call, with the carried ones replaced; a whole cache, if it grows
+        self._lengths: list[int] = []
         self._capacity = _LEAST_CAPACITY
+        self._steady: BoundCall | None = None
+        """The last call, if what it carried on has the shapes that it was given."""
+        self._fresh: list[tuple[str, int, Any, Any, Any]] = []  # its other inputs' names, places and kinds
 
     @property
     def state(self) -> dict[str, Any]:
         """Copies of the inputs that the next call will be given."""
         return {
-            name: np.array(value) if isinstance(value, np.ndarray | DeviceArray) else value
-            for name, value in self._carried.items()
+            name: np.array(x) if isinstance(x, np.ndarray | DeviceArray) else x for name, x in self._carried.items()
         }
+
+    @property
+    def _carried(self) -> dict[str, Any]:
+        carried = {name: self._values[self._places[name]] for name in self._paired if self._values}
+        for (name, axis), length in zip(self._source.axes.items(), self._lengths, strict=False):
+            carried[name] = _filled(carried[name], axis, length)
+        return carried
 
     def run(self, inputs: Mapping[str, Any]) -> list[Any]:
         """The outputs that are not carried. An input that is given takes the place of the carried one.
 
         A call that fails leaves the state as it was.
         """
-        source = self._source
         if self._intake:
             inputs = {name: self._intake(value) for name, value in inputs.items()}
-        feeds, caches, capacity = {**self._carried, **inputs}, dict(self._caches), self._capacity
-        if stale := [name for name in source.axes if name in inputs or name not in caches]:
-            feeds = dict(
-                zip((name for name, _ in source.own_inputs), checked_inputs(source.own_inputs, feeds), strict=True)
-            )
-            capacity = max(capacity, *(2 * feeds[name].shape[source.axes[name]] for name in stale))
-            stale = stale if capacity == self._capacity else list(source.axes)
+        try:
+            if (call := self._steady) and len(inputs) == len(self._fresh):
+                values = self._values
+                for name, place, kind, dims, dtype in self._fresh:
+                    x: Any = inputs.get(name)
+                    if type(x) is not kind or x.shape != dims or x.dtype != dtype:
+                        break
+                    values[place] = x
+                else:
+                    try:
+                        return self._carry_on(values, call(values))
+                    except WrongGuess:
+                        pass
+            return self._run_growing(inputs) if self._source.axes else self._run_checked({**self._carried, **inputs})
+        except MemoryError as error:
+            raise out_of_memory(error) from None
+
+    def _carry_on(self, values: list[Any], results: list[Any]) -> list[Any]:
+        for output, place in self._moves:
+            result = results.pop(output)
+            if self._steady and result.shape != values[place].shape:
+                self._steady = None
+            values[place] = result
+        self._values = values
+        return results
+
+    def _run_checked(self, feeds: Mapping[str, Any]) -> list[Any]:
+        values = self._variants.signature.checked(feeds)
+        _, call, results = self._variants.run(values)
+        self._steady, key = None, key_of(values)
+        results = self._carry_on(values, results)
+        if key is not None and key == key_of(values):
+            given = ((name, place, values[place]) for name, place in self._places.items() if name not in self._paired)
+            self._steady, self._fresh = call, [(name, place, type(x), x.shape, x.dtype) for name, place, x in given]
+        return results
+
+    def _run_growing(self, inputs: Mapping[str, Any]) -> list[Any]:
+        axes, places, capacity = self._source.axes, self._places, self._capacity
+        if self._values and axes.keys().isdisjoint(inputs):
+            caches = [self._values[places[name]] for name in axes]
+            feeds = {name: self._values[places[name]] for name in self._paired}
+            feeds.update(zip(axes, _stand_ins(caches, axes.values(), self._lengths), strict=True))
+            feeds.update(inputs)
+        else:
+            own = self._source.own_inputs
+            feeds = dict(zip(places, checked_inputs(own, {**self._carried, **inputs}), strict=False))
+            capacity = max(capacity, *(2 * feeds[name].shape[axis] for name, axis in axes.items()))
+            caches = [_with_room(feeds[name], axis, capacity) for name, axis in axes.items()]
         while True:
-            caches |= {name: _with_room(np.asarray(feeds[name]), source.axes[name], capacity) for name in stale}
             try:
-                *results, lengths = self._run(
-                    feeds | {source.cache_names[name]: cache for name, cache in caches.items()}
-                )
+                values = self._variants.signature.checked(feeds | dict(zip(self._cache_names, caches, strict=True)))
+                results = self._variants.run(values).results
                 break
             except CacheFull as full:
-                capacity, stale = 2 * full.needed, list(source.axes)
-        carried = {name: results[index] for index, name in source.carried.items()}
-        self._caches, self._capacity = {name: carried[name] for name in source.axes}, capacity
-        for (name, axis), length in zip(source.axes.items(), lengths.tolist(), strict=True):
-            carried[name] = carried[name][(slice(None),) * axis + (slice(length),)]
-        self._carried = carried
-        return [result for index, result in enumerate(results) if index not in source.carried]
+                capacity, triples = 2 * full.needed, zip(caches, axes, axes.values(), strict=True)
+                caches = [
+                    _with_room(_filled(x, axis, feeds[name].shape[axis]), axis, capacity) for x, name, axis in triples
+                ]
+        self._lengths, self._capacity = results.pop().tolist(), capacity
+        return self._carry_on(values, results)
 
 
-def _with_room(value: Array, axis: int, capacity: int) -> Array:
+def _filled(cache: Any, axis: int, length: int) -> Any:
+    return cache[(slice(None),) * axis + (slice(length),)]
+
+
+def _stand_ins(caches: Sequence[Any], axes: Iterable[int], lengths: Sequence[int]) -> Iterator[Any]:
+    """A paired input only gives its sizes, so caches that are alike share one view."""
+    views: dict[Hashable, Any] = {}
+    for cache, axis, length in zip(caches, axes, lengths, strict=True):
+        if (key := (cache.shape, cache.dtype, axis, length)) not in views:
+            views[key] = _filled(cache, axis, length)
+        yield views[key]
+
+
+def _with_room(value: Any, axis: int, capacity: int) -> Array:
     cache = np.empty((*value.shape[:axis], capacity, *value.shape[axis + 1 :]), value.dtype)
-    cache.swapaxes(0, axis)[: value.shape[axis]] = value.swapaxes(0, axis)
+    cache.swapaxes(0, axis)[: value.shape[axis]] = np.asarray(value).swapaxes(0, axis)
     return cache

@@ -21,9 +21,9 @@ from fusile.errors import FusileError
 from fusile.ir.inputs import TensorInfo
 from fusile.ops.custom import registered_names
 from fusile.runtime.blocks import MAPPED_TABLE_BYTES
+from fusile.runtime.compiled import Compiled
 from fusile.runtime.executable import Compiler
 from fusile.runtime.sources import OnnxSource, ProgramSource, Source
-from fusile.runtime.variants import Compiled
 from fusile.storage import saved
 from fusile.storage.archive import Archive, DamagedFile, Writer
 from fusile.storage.records import read_section, write_section

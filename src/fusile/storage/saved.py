@@ -31,10 +31,10 @@ from fusile.ir.op import Op, leaves
 from fusile.ir.program import Program
 from fusile.ir.shape import Shape
 from fusile.ops.custom import Custom
+from fusile.runtime.compiled import Compiled, Snapshot, Variant
 from fusile.runtime.executable import Compiler, NativeForm, Recipe
 from fusile.runtime.signature import Signature
 from fusile.runtime.sources import OnnxSource, ProgramSource, Source
-from fusile.runtime.variants import Compiled, Variant
 from fusile.storage.archive import MAGIC, Archive, Writer, replacing
 from fusile.storage.records import read_section, write_section
 
@@ -105,23 +105,24 @@ def _tensors(signature: Any) -> list[TensorInfo]:
     return list(map(TensorInfo._make, signature))
 
 
-def save_engine(
-    path: str | os.PathLike[str], source: Source, inputs: Sequence[TensorInfo], compiler: Compiler, compiled: Compiled
-) -> None:
+def save_engine(path: str | os.PathLike[str], engine: Snapshot) -> None:
     if not isinstance(path, str | os.PathLike) or not Path(path).name:
         raise FusileError(f"`save` takes the path of a file, not {path!r}.")
     try:
         with replacing(Path(path)) as file:
-            write_engine(file, source, inputs, compiler, compiled)
+            _write_engine(file, engine)
             os.fsync(file.fileno())
     except OSError as error:
         raise FusileError(f"Cannot write {str(path)!r}: {error.strerror}.") from None
 
 
-def write_engine(
-    file: BinaryIO, source: Source, inputs: Sequence[TensorInfo], compiler: Compiler, compiled: Compiled
-) -> None:
-    writer = Writer(file)
+def engine_bytes(engine: Snapshot) -> bytes:
+    _write_engine(memory := io.BytesIO(), engine)
+    return memory.getvalue()
+
+
+def _write_engine(file: BinaryIO, engine: Snapshot) -> None:
+    (source, inputs, compiler, compiled), writer = engine, Writer(file)
     write_section(writer, "recipe", dataclasses.asdict(compiler.recipe))
     write_source(writer, source, inputs)
     if has_native_form(compiler, compiled):
@@ -193,7 +194,7 @@ def read_native(archive: Archive, compiler: Compiler, inputs: Sequence[TensorInf
 
 def _frozen(compiled: Compiled, native: NativeForm) -> Any:
     variants = [
-        (each.occasion, each.signature.inputs, each.outputs, each.guards, native.freeze(each.executable))
+        (each.occasion, each.signature.inputs, each.outputs, each.guards, each.draws, native.freeze(each.executable))
         for each in (*compiled.variants, *compiled.spare)
     ]
     return variants, {pairs: (axes, _frozen(inner, native)) for pairs, (axes, inner) in compiled.streams.items()}
@@ -203,8 +204,8 @@ def _thawed(frozen: Any, native: NativeForm) -> Compiled:
     variants, streams = frozen
     return Compiled(
         [
-            Variant(occasion, Signature(inputs), outputs, guards, native.thaw(executable))
-            for occasion, inputs, outputs, guards, executable in variants
+            Variant(occasion, Signature(inputs), outputs, guards, draws, native.thaw(executable))
+            for occasion, inputs, outputs, guards, draws, executable in variants
         ],
         {pairs: (axes, _thawed(inner, native)) for pairs, (axes, inner) in streams.items()},
     )

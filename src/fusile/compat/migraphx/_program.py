@@ -20,6 +20,7 @@ from fusile.ir.inputs import TensorInfo
 from fusile.ir.module import Module, ancestors
 from fusile.ir.program import Program
 from fusile.runtime.engine import Engine
+from fusile.storage.saved import engine_bytes
 from fusile.targets import Options, find_target
 
 _OUTPUT = "main:#output_{}"
@@ -155,7 +156,7 @@ def load(filename: str | os.PathLike[str], format: str = "msgpack") -> program:
 
 
 def save_buffer(p: program) -> bytes:
-    return _as_engine(p)._to_bytes()
+    return engine_bytes(_as_engine(p)._snapshot())
 
 
 def load_buffer(buffer: bytes) -> program:
