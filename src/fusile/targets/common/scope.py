@@ -41,7 +41,7 @@ Destination = Callable[["Scope", Size], Location]
 class Scope:
     def __init__(self, module: Module, names: Names, known: Iterable[str]) -> None:
         self.module, self.names, self.aliases = module, names, Aliases.of(module)
-        self.known = set(known)
+        self.known = set(known) - {""}  # a sequence's items have sizes without names
         self.steps: list[Step] = []
         self.homes: dict[Instruction, Location] = {}
         """Where the owners of memory lie."""
@@ -101,6 +101,8 @@ class Scope:
         """Of declared and actual sizes, binds the declared ones that are new symbols, and checks the others."""
         others = []
         for declared, actual in pairs:
+            if isinstance(declared, Dim) and not declared.name:
+                continue
             if isinstance(declared, Dim) and not self.knows(declared):
                 self.steps.append(Bind(declared, actual))
                 self.known.add(declared.name)

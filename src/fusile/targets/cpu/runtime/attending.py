@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from fusile.errors import FusileError
+from fusile.ir.builtins import Buffer, Place
 from fusile.ir.capacity import check_memory
 from fusile.ir.dims import value_of
 from fusile.ir.dtypes import Array
@@ -87,7 +88,9 @@ class Attendant:
             seconds = time.perf_counter() - began
         if tracer:
             results = step.results if isinstance(step, Launch) else [(step.instruction, step.result)]
-            tracer(Event(step.instruction, sizes, seconds, lambda: together(self.host.value(*x, sizes) for x in results)))
+            tracer(
+                Event(step.instruction, sizes, seconds, lambda: together(self.host.value(*x, sizes) for x in results))
+            )
 
     def _call(self, step: HostCall, sizes: dict[str, int]) -> None:
         at, result = step.instruction, self.host.call(step, sizes)
@@ -101,13 +104,16 @@ class Attendant:
 
     def _refuse(self, step: Step, sizes: Mapping[str, int]) -> NoReturn:
         if isinstance(step, Reserve):
-            check_reservation(step, sizes, self.beside + self.frame[words.TAKEN])
+            _check_reservation(step, sizes, self.beside + self.frame[words.TAKEN])
         for at, _ in step.tensors if isinstance(step, Launch) else ():
             check_room(at, sizes, copies=0)
         raise MemoryError("a size is beyond this machine")
 
     def copy(self, at: Instruction, location: Location | None) -> Any:
-        return fresh_copy(self.host.value(at, location, self.workspace.known_sizes()))
+        sizes = self.workspace.known_sizes()
+        if location:
+            check_room(at, sizes)
+        return fresh_copy(self.host.value(at, location, sizes))
 
 
 def _as_shaped(value: Array, at: Instruction, sizes: Mapping[str, int]) -> Array:
@@ -119,11 +125,13 @@ def _as_shaped(value: Array, at: Instruction, sizes: Mapping[str, int]) -> Array
     return home
 
 
-def check_reservation(step: Reserve, sizes: Mapping[str, int], beside: int) -> None:
+def _check_reservation(step: Reserve, sizes: Mapping[str, int], beside: int) -> None:
+    """An arena has no node of its own, so its tensors are asked first."""
+    for at in [at for at in step.owner.readers if isinstance(at.op, Place)] or [step.owner]:
+        if isinstance(at.op, Buffer):
+            check_room(at, sizes)
     try:
         check_memory(beside + value_of(step.size, sizes))
     except FusileError as error:
-        writers = (reader for reader in step.owner.readers if reader.origins)
-        raise FusileError(
-            f"{(step.owner if step.owner.origins else next(writers, step.owner)).describe()}: {error}."
-        ) from None
+        named = (at for at in (step.owner, *step.owner.readers) if at.origins)
+        raise FusileError(f"{next(named, step.owner).describe()}: {error}.") from None
