@@ -166,7 +166,9 @@ def test_dropping_an_engine_frees_its_memory_without_the_collector(rng, target):
 
 def test_dropping_an_engine_frees_its_arena():
     """That is native memory, which `tracemalloc` does not see."""
-    engine = fusile.compile(program("main(x: f32[n, 1], y: f32[m]):\n return reduce_max(cumulative_sum(mul(x, y), axis=0), axes=[0])"))
+    engine = fusile.compile(
+        program("main(x: f32[n, 1], y: f32[m]):\n return reduce_max(cumulative_sum(mul(x, y), axis=0), axes=[0])")
+    )
     engine.run({"x": np.ones((4000, 1), np.float32), "y": np.ones(4000, np.float32)})
     before = psutil.Process().memory_info().rss
     del engine

@@ -15,6 +15,7 @@ from fusile.ir.guards import NeedsExample
 from fusile.ir.inputs import TensorInfo, checked_inputs
 from fusile.ir.shape import Shape
 from fusile.runtime.narrowing import is_ranked, seen_in, with_shapes
+from fusile.runtime.schedule_text import format_schedule
 from fusile.storage.hub import read_local
 from fusile.storage.saved import is_saved, open_saved
 from fusile.targets import Options, find_target
@@ -80,11 +81,12 @@ def perf(job: Job, seconds: float, runs: int | None, as_json: bool) -> None:
             f"{each.milliseconds / total:.1%}",
             f"{each.gflops:.1f}",
             "-" if each.limit_ms is None else f"{each.limit_ms / each.milliseconds:.0%}",
+            str(each.launches),
             *_kernel_cells(each.kernel, 2),
         ]
         for each in report.kernels
     )
-    print_table([">ms", ">share", ">GFLOP/s", ">of limit", "kernel", "result", "source nodes"], rows)
+    print_table([">ms", ">share", ">GFLOP/s", ">of limit", ">launches", "kernel", "result", "source nodes"], rows)
     click.echo("latency     " + ", ".join(f"{name} {value:.3f} ms" for name, value in report.latency_ms.items()))
     click.echo(f"throughput  {report.runs_per_second:.1f} runs/s over {report.runs} runs")
     if limits := report.limits:
@@ -160,9 +162,15 @@ def _expected(job: Job, against: str, outputs: Sequence[TensorInfo]) -> dict[str
 
 @click.command()
 @click.argument("model")
+@click.option("--schedule", is_flag=True, help="Compile the model, and print the steps of a call instead.")
+@click.option("--target", type=click.Choice(["cpu", "gpu"]), default="cpu", show_default=True, help="For --schedule.")
+@click.option("--shape", multiple=True, metavar="NAME=SIZES", help="For --schedule, as in the other commands.")
 @json_option
-def inspect(model: str, as_json: bool) -> None:
-    """List a model's inputs, outputs and operators, and whatever is unsupported."""
+def inspect(model: str, schedule: bool, target: str, shape: Sequence[str], as_json: bool) -> None:
+    """List a model's inputs, outputs and operators, and whatever is unsupported. Or print its schedule."""
+    if schedule:
+        _print_schedule(Job(model, target, None, False, None, shape, (), 0), as_json)
+        return
     from fusile.frontends.onnx.reader import read_model
     from fusile.tools.summary import summarize, summarize_saved
 
@@ -180,6 +188,16 @@ def inspect(model: str, as_json: bool) -> None:
     )
     click.echo(f"weights      {report.weight_bytes:,} bytes")
     click.echo(printable(f"unsupported  {', '.join(report.unsupported) or 'nothing'}"))
+
+
+def _print_schedule(job: Job, as_json: bool) -> None:
+    variants = job.compile()._variants.recent
+    if not variants or not (schedule := variants[0].executable.schedule):
+        raise NeedsExample("The model cannot be compiled until a call shows its inputs' shapes; give --shape.")
+    if as_json:
+        print_json({"schedule": format_schedule(schedule).splitlines()})
+    else:
+        click.echo(format_schedule(schedule))
 
 
 @click.command()

@@ -9,8 +9,9 @@ from fusile.errors import FusileError
 from fusile.ir.dims import all_static
 from fusile.ir.dtypes import FLOAT32, FLOAT64, Array
 from fusile.ir.module import Module
-from fusile.ir.op import ControlOp, Op
+from fusile.ir.op import Op
 from fusile.ir.shape import Shape
+from fusile.ops.control import nested
 
 Streams = dict[tuple[str, float], "np.random.Generator"]
 
@@ -62,5 +63,4 @@ class RandomNormal(Random, name="random_normal"):
 
 
 def draws(module: Module) -> bool:
-    bodies = (body for at in module if isinstance(at.op, ControlOp) for body in at.op.modules)
-    return any(isinstance(at.op, Random) for at in module) or any(map(draws, bodies))
+    return any(isinstance(at.op, Random) for at in nested(module))

@@ -1,10 +1,9 @@
 """Finding where a wrong result begins: at a node of the model, in a pass, or in a kernel."""
 
+from collections import defaultdict, deque
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from fusile.api import build_engine, compile, open_source
 from fusile.ir.evaluate import evaluate, fresh_copy
@@ -41,23 +40,21 @@ def first_wrong_step(
     stages: dict[str, Module] = {}  # of the variant that was compiled last, which is the one that runs
     options = Options(validate=True, observe=lambda name, module: stages.update({name: module.copy()}))
     engine = build_engine(source, find_target(target, options), shapes)
-    computed: dict[Instruction, Any] = {}
-    sizes: dict[str, int] = {}
+    computed: dict[Instruction, deque[Any]] = defaultdict(deque)  # in a loop, a kernel has many results
 
     def record(event: Event) -> None:
-        computed[event.instruction] = fresh_copy(event.result())
-        sizes.update(event.sizes)
+        computed[event.instruction].append(fresh_copy(event.result()))
 
     module = engine._trace(feeds, record).module
     for name, stage in stages.items():
-        results = zip(evaluate(stage, arguments, sizes), expected, strict=True)
+        results = zip(evaluate(stage, arguments), expected, strict=True)
         if not all(compare(name, *pair, tolerance).agrees for pair in results):
             return f"the pass {name!r}"
     parted: list[Instruction] = []
 
     def check(at: Instruction, value: Any, _: Mapping[str, int]) -> None:
-        if at in computed and isinstance(value, np.ndarray) and not compare("", computed[at], value, tolerance).agrees:
+        if computed[at] and not compare("", computed[at].popleft(), fresh_copy(value), tolerance).agrees:
             parted.append(at)
 
-    evaluate(module, arguments, sizes, check)
+    evaluate(module, arguments, observe=check)
     return f"the kernel of {parted[0].describe()}" if parted else None

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from fusile.errors import FusileError
 from fusile.ir.builtins import Buffer, Element, Literal, Parameter, Return
 from fusile.ir.module import Instruction, Module
+from fusile.ops.control import nested
 from fusile.ops.fused import Fused
 from fusile.ops.memory import unwrapped
 from fusile.passes.runner import pass_name, run_passes
@@ -54,4 +55,4 @@ def explain(module: Module, target: Target, after: str | None = None) -> Explana
     run_passes(module, steps[:cut], validate=True)
     program = str(module)
     run_passes(module, steps[cut:], validate=True)
-    return Explanation(names, after, program, [summarize_kernel(at, {}) for at in module if _computes(at)])
+    return Explanation(names, after, program, [summarize_kernel(at, {}) for at in nested(module) if _computes(at)])

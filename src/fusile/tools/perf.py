@@ -2,14 +2,16 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from statistics import median
 from typing import Any
 
 import numpy as np
 
-from fusile.ir.dims import product, value_of
+from fusile.ir.dims import Size, product, value_of
 from fusile.ir.module import Instruction, Module
+from fusile.ops.control import nested
 from fusile.ops.indexing import Gather
 from fusile.ops.memory import operands_of, results_of, unwrapped
 from fusile.runtime.engine import Engine
@@ -30,6 +32,7 @@ class KernelTime:
     limit_ms: float | None  # its operations at the peak rate or its bytes at the bandwidth, whichever takes longer
     flops: int
     bytes_moved: int
+    launches: int = 1  # in one run; the other figures are their sums
 
 
 @dataclass(frozen=True)
@@ -77,28 +80,32 @@ def time_runs(engine: Engine, feeds: Mapping[str, Any], seconds: float, runs: in
 
 
 def trace_kernels(engine: Engine, feeds: Mapping[str, Any], limits: Limits | None, runs: int = _TRACED_RUNS) -> Trace:
-    """Each kernel's median time, when it runs on its own."""
+    """Each kernel's median time in a run, when it is launched on its own."""
     samples: dict[Instruction, list[float]] = defaultdict(list)
-    sizes: dict[str, int] = {}
-
-    def record(event: Event) -> None:
-        samples[event.instruction].append(event.seconds)
-        sizes.update(event.sizes)
-
     for _ in range(runs):
-        executable = engine._trace(feeds, record)
-    kernels = {}
-    for at, taken in samples.items():
-        median, flops = float(np.median(taken)), value_of(at.op.flops(at.shape, *at.input_shapes), sizes)
-        moved = _bytes_moved(at, sizes)
-        limit = limits.seconds_for(flops, moved) * 1e3 if limits else None
-        kernels[at] = KernelTime(summarize_kernel(at, sizes), median * 1e3, flops / median / 1e9, limit, flops, moved)
-    return Trace(executable.module, sizes, kernels)
+        events: list[Event] = []
+        module = engine._trace(feeds, events.append).module
+        launches: dict[Instruction, list[Event]] = defaultdict(list)
+        for event in events:
+            launches[event.instruction].append(event)
+        for at, own in launches.items():
+            samples[at].append(sum(event.seconds for event in own))
+    kernels = {at: _timed(launches[at], median(samples[at]), limits) for at in nested(module) if at in launches}
+    return Trace(module, {name: size for event in events for name, size in event.sizes.items()}, kernels)
 
 
-def _bytes_moved(at: Instruction, sizes: Mapping[str, int]) -> int:
+def _timed(launches: Sequence[Event], seconds: float, limits: Limits | None) -> KernelTime:
+    at = launches[-1].instruction
+    formulas = at.op.flops(at.shape, *at.input_shapes), _bytes_moved(at)
+    flops, moved = (sum(value_of(formula, event.sizes) for event in launches) for formula in formulas)
+    limit = limits.seconds_for(flops, moved) * 1e3 if limits else None
+    summary = summarize_kernel(at, launches[-1].sizes)
+    return KernelTime(summary, seconds * 1e3, flops / seconds / 1e9, limit, flops, moved, len(launches))
+
+
+def _bytes_moved(at: Instruction) -> Size:
     """Each operand read once and the result written once. Of a table, only what is picked is read."""
     operands = operands_of(at)
     touched = [at, at, *operands[1:]] if isinstance(unwrapped(at.op), Gather) else [*results_of(at), *operands]
     counts = (product(dim for dim, stride in zip(x.dims, x.shape.strides, strict=True) if stride != 0) for x in touched)
-    return sum(value_of(count, sizes) * x.dtype.itemsize for count, x in zip(counts, touched, strict=True))
+    return sum(count * x.dtype.itemsize for count, x in zip(counts, touched, strict=True))

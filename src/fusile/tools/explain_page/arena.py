@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from fusile.ir.builtins import Allocate, Place
 from fusile.ir.dims import value_of
 from fusile.ir.module import Instruction
+from fusile.ops.control import Control, nested
 from fusile.ops.memory import results_of
 from fusile.passes.memory.aliases import Aliases
 from fusile.tools.perf import Trace
@@ -22,10 +23,13 @@ class Lifetime:
 
 def lifetimes(trace: Trace) -> list[Lifetime]:
     aliases = Aliases.of(trace.module)
-    places = [aliases.place[at] for at in trace.kernels]
+    controls = ((at, body) for at in trace.module if isinstance(at.op, Control) for body in at.op.modules)
+    outermost = {inner: at for at, body in controls for inner in nested(body)}
+    places = [aliases.place[outermost.get(at, at)] for at in trace.kernels]
     writers: dict[Instruction, list[int]] = defaultdict(list)
     for index, at in sorted(enumerate(trace.kernels), key=lambda pair: -trace.kernels[pair[1]].milliseconds):
-        for root in dict.fromkeys(aliases.root[result] for result in results_of(at)):
+        written = outermost[at].inputs[-1:] if at in outermost else results_of(at)  # a body's arena comes last
+        for root in dict.fromkeys(aliases.root[result] for result in written):
             writers[root].append(index)
     found, bases, end = [], dict[Instruction, int](), 0
     for at, place in aliases.place.items():

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from fusile.ir.builtins import Buffer, Parameter
-from fusile.ir.module import Instruction
+from fusile.ir.module import Instruction, Module
+from fusile.ops.control import Control
 from fusile.ops.memory import Written, operands_of
 from fusile.tools.perf import Trace
 
@@ -21,15 +22,29 @@ def fused_graph(trace: Trace, output_names: Sequence[str]) -> list[Row]:
     place = {at: index for index, at in enumerate(trace.kernels)}
     rows = [Row() for _ in place]
     makers: dict[Instruction, dict[Instruction, None]] = {}  # the kernels and inputs behind a value, through views
-    for at in trace.module:
-        operands = () if isinstance(at.op, Buffer) else at.inputs[1:] if isinstance(at.op, Written) else operands_of(at)
-        read = {maker: None for operand in operands for maker in makers[operand]}
-        makers[at] = {at: None} if at in place or isinstance(at.op, Parameter) else read
-        for maker in read if at in place else ():
-            if isinstance(maker.op, Parameter):
-                rows[place[at]].inputs.append(maker.op.label)
-            else:
-                rows[place[maker]].readers.append(place[at])
+
+    def follow(module: Module) -> None:
+        for at in module:
+            if at not in makers:
+                read = {maker: None for operand in sources(at) for maker in makers[operand]}
+                makers[at] = {at: None} if at in place or isinstance(at.op, Parameter) else read
+                for maker in read if at in place else ():
+                    if isinstance(maker.op, Parameter):
+                        rows[place[at]].inputs.append(maker.op.label)
+                    else:
+                        rows[place[maker]].readers.append(place[at])
+
+    def sources(at: Instruction) -> Sequence[Instruction]:
+        """A loop is drawn as its first step."""
+        if not isinstance(at.op, Control):
+            return () if isinstance(at.op, Buffer) else at.inputs[1:] if isinstance(at.op, Written) else operands_of(at)
+        parameters = (parameter for body in at.op.modules for parameter in body.parameters.values())
+        makers.update((inner, makers[outer]) for inner, outer in zip(parameters, at.op.passed(at.inputs), strict=False))
+        for body in at.op.modules:
+            follow(body)
+        return [result for body in at.op.modules for result in body.results]
+
+    follow(trace.module)
     for name, result in zip(output_names, trace.module.results, strict=True):
         for maker in makers[result].keys() & place.keys():
             rows[place[maker]].outputs.append(name)
