@@ -6,10 +6,11 @@ from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from fusile.ir.dims import Size, ceil_divide, product, typical
 from fusile.ir.dtypes import DType, working_type
 from fusile.ir.module import Instruction, Module, ancestors
-from fusile.ir.shape import Shape, broadcast_dims
+from fusile.ir.shape import Shape
 from fusile.ops.fused import Fused
 from fusile.ops.pointwise import Erf, Exp, Log, Pow, Sigmoid, Tanh
 from fusile.ops.reduce import Reduce, ReduceSum, neutral_element
+from fusile.targets.common.rows import Rows
 from fusile.targets.cpu.codegen.kernel import Kernel
 from fusile.targets.cpu.codegen.pointer import rounded_to
 from fusile.targets.cpu.codegen.tensor import Index, Lanes, Tensor, regrouped
@@ -27,7 +28,7 @@ _SUMMED_AT_ONCE = 32  # terms in each lane
 def write_chain(k: Kernel, op: Fused, tensors: Sequence[Tensor]) -> None:
     """The results come first, and then the operands."""
     if op.reductions:
-        _Rows(k, op, tensors).write()
+        _RowWriter(k, op, tensors).write()
         return
     tensors, _ = regrouped([tensor.broadcast_to(tensors[0].dims) for tensor in tensors], tensors[0].shape.order)
     results, sources = _by_instruction(op, tensors)
@@ -56,7 +57,7 @@ def _cost(body: Module) -> int:
     return 1 + 2 * sum(isinstance(at.op, (*_COSTLY, Reduce)) for at in body)
 
 
-class _Rows:
+class _RowWriter:
     """A row is all the elements that one result of the reductions stands for.
 
     Each reduction is one loop along the row, which computes its operand anew. If the row runs along memory, so do
@@ -65,19 +66,13 @@ class _Rows:
 
     def __init__(self, k: Kernel, op: Fused, tensors: Sequence[Tensor]) -> None:
         self.k, self.op, self.body, result = k, op, op.body, tensors[0]
-        full, row = op.reductions[0].inputs[0].dims, op.reductions[0].dims
-        self.reduced = [axis for axis in range(len(full)) if row[axis] == 1 != full[axis]]
-        full = broadcast_dims(*(tensor.dims for tensor in tensors))  # it may be a part of the body's
-        tensors = [tensor.broadcast_to(full) for tensor in tensors]
-        operands = tensors[op.result_count :]
-        leader = max(operands or tensors, key=lambda tensor: sum(stride != 0 for stride in tensor.shape.strides))
-        order = [axis for axis in leader.shape.order if full[axis] != 1]
-        groups = ([axis for axis in order if (axis in self.reduced) == inside] for inside in (False, True))
-        tensors, (self.outer, self.inner) = regrouped(tensors, *groups)
+        self.rows = rows = Rows.of(op, result.shape, [x.shape for x in tensors[op.result_count :]])
+        tensors = [tensor.broadcast_to(rows.dims) for tensor in tensors]
+        tensors, (self.outer, self.inner) = regrouped(tensors, rows.outer, rows.inner)
         self.results, self.sources = _by_instruction(op, tensors)
         across = bool(self.outer) and typical(self.outer[-1]) >= k.isa.lanes(result.dtype)
         short = not self.inner or typical(self.inner[-1]) < k.isa.lanes(result.dtype)
-        self.along = bool(self.inner) and not (across and (short or order[-1] not in self.reduced))
+        self.along = bool(self.inner) and not (across and (short or not rows.lie_along_memory))
         self.lanes = k.lanes_for(self.inner[-1], *_types(op.body)) if self.along else 1
         self.stashes: dict[Instruction, Tensor] = {}
         self.stored: dict[Instruction, Tensor] = {}  # results that later loops read back
@@ -93,20 +88,16 @@ class _Rows:
         for outer_lanes in self.k.elements(rows, *_types(self.body), cost=cost):
             self._write_row(outer_lanes, max(at.count if isinstance(at, Lanes) else 1 for at in outer_lanes))
 
-    def _is_per_row(self, at: Instruction) -> bool:
-        lacking = len(self.body.results[0].dims) - len(at.dims)
-        return all(axis < lacking or at.dims[axis - lacking] == 1 for axis in self.reduced)
-
     def _write_row(self, outer: Sequence[Index], rows_at_once: int) -> None:
         self.stashes, self.stored = {}, {}
         per_row, start = dict[Instruction, Value](), [*outer, *[0] * len(self.inner)]
         for at in self.body:
             if isinstance(at.op, Reduce):
                 per_row[at] = self._reduce(at, outer, per_row, rows_at_once * self.lanes)
-            elif at.readers and self._is_per_row(at):
+            elif at.readers and self.rows.is_per_row(at):
                 emit_chain(self.k, at, per_row, self.sources, start)
         results = [(at, tensor) for at, tensor in self.results if at not in self.stored]
-        if self._is_per_row(self.body.results[0]):
+        if self.rows.is_per_row(self.body.results[0]):
             _store(self.k, results, per_row, self.sources, start)
             return
         for inner in self._positions():

@@ -7,10 +7,10 @@ from functools import partial
 from fusile.ir.dtypes import BOOL, INT32, is_float, working_type
 from fusile.ir.lazy import cached_property
 from fusile.ir.module import Instruction
-from fusile.ir.shape import Dims
 from fusile.ops.fused import Fused
 from fusile.ops.pointwise import Add, Binary, Max, Mul
 from fusile.ops.reduce import Reduce, neutral_element
+from fusile.targets.common.rows import Rows
 from fusile.targets.gpu.codegen.kernel import Kernel
 from fusile.targets.gpu.codegen.tensor import Span, Tensor, Walk, block, extent, tiles, walks
 from fusile.targets.gpu.codegen.value import TYPES, Value, constant
@@ -49,10 +49,7 @@ def reduce_rows(k: Kernel, combine: Binary, x: Value, width: int) -> Value:
 
 @kernel(Fused)
 class Chains(Writer):
-    """With reductions, a row is all the elements that one of their results stands for.
-
-    A row that fits in a block is read once. In a longer one, each reduction is a loop that computes its operand anew.
-    """
+    """A row that fits in a block is read once. In a longer one, each reduction is a loop that computes anew."""
 
     op: Fused
 
@@ -61,32 +58,22 @@ class Chains(Writer):
         return self.op.reductions
 
     @cached_property
-    def dims(self) -> Dims:
-        return self.reductions[0].inputs[0].dims if self.reductions else self.result.dims
-
-    @cached_property
-    def source_order(self) -> list[int]:
-        """The axes as the largest operand has them in memory."""
-        shapes = [shape.broadcast_to(self.dims) for shape in (*self.operands, self.result)]
-        leader = max(shapes, key=lambda shape: sum(stride != 0 for stride in shape.strides))
-        return [axis for axis in leader.order if self.dims[axis] != 1]
+    def rows(self) -> Rows:
+        return Rows.of(self.op, self.result, self.operands)
 
     @cached_property
     def paths(self) -> tuple[list[Walk], list[Walk]]:
         """The axes of the rows and of the columns. Without reductions, only a transposing copy needs rows."""
-        if self.reductions:
-            columns = [axis for axis in self.source_order if self.reductions[0].dims[axis] == 1]
-        else:
-            columns = [axis for axis in self.result.order if self.dims[axis] != 1]
-            columns = columns if columns[-1:] == self.source_order[-1:] else columns[-1:]
-        return walks(self.dims, (axis for axis in self.source_order if axis not in columns)), walks(self.dims, columns)
+        dims, order, columns = self.rows.dims, self.rows.order, self.rows.inner
+        if not self.reductions:
+            columns = [axis for axis in self.result.order if dims[axis] != 1]
+            columns = columns if columns[-1:] == order[-1:] else columns[-1:]
+        return walks(dims, (axis for axis in order if axis not in columns)), walks(dims, columns)
 
     def plans(self, size: Sizer) -> Sequence[Plan]:
         rows, columns = (size(extent(path)) for path in self.paths)
         if self.reductions:
-            return row_plans(
-                rows, columns, any(walk.axis == self.source_order[-1] for walk in self.paths[1]), self.arch
-            )
+            return row_plans(rows, columns, self.rows.lie_along_memory, self.arch)
         return element_plans(rows, columns, self.arch, *[_TRANSPOSED_WIDTH] * bool(self.paths[0]))
 
     def write(self, k: Kernel, plan: Plan, *tensors: Tensor) -> None:
@@ -101,7 +88,7 @@ class Chains(Writer):
 
         def compute(wanted: Sequence[Instruction], columns: Span) -> list[Value]:
             def read(parameter: Instruction) -> Value:
-                return sources[parameter].broadcast_to(self.dims).at(rows, columns).load()
+                return sources[parameter].broadcast_to(self.rows.dims).at(rows, columns).load()
 
             values = known if columns is whole else ChainMap({}, known)
             return [emit_chain(k, at, values, read, quick) for at in wanted]
@@ -120,7 +107,7 @@ class Chains(Writer):
 
         for at in self.reductions:
             known[at] = _reduce(k, plan, at, pieces, compute)
-        if self.reductions and all(results[0].dims[walk.axis] == 1 for walk in self.paths[1]):
+        if self.reductions and self.rows.is_per_row(results[0]):
             store(whole, rows)
         else:
             for columns in pieces():

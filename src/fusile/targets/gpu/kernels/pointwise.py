@@ -3,13 +3,14 @@
 import math
 import operator
 from collections.abc import Callable, MutableMapping
-from typing import Any
+from functools import partial
 
 from fusile.ir.builtins import Literal, Parameter
 from fusile.ir.dtypes import BOOL, FLOAT32, INT32, is_float, working_type
 from fusile.ir.module import Instruction, Module, ancestors
 from fusile.ir.op import Op
 from fusile.ops import pointwise
+from fusile.targets.common.pointwise import Primitives, integer_power, number_in, squaring_step
 from fusile.targets.gpu.codegen.kernel import Kernel
 from fusile.targets.gpu.codegen.value import Value, constant
 
@@ -18,36 +19,17 @@ def _library(name: str) -> Callable[..., Value]:
     return lambda x, *others: x.call(f"libdevice.{name}", *others)
 
 
-def divide(a: Value, b: Value) -> Value:
-    """An integer over zero, and the lowest one over -1, would be undefined."""
-    if is_float(a.dtype):
-        return a.call("tl.div_rn", b) if a.dtype == FLOAT32 else a / b
-    if a.dtype.kind == "u":
-        return b.equals(0).select(0, a // b.equals(0).select(1, b))
-    return b.equals(0).select(0, b.equals(-1).select(-a, a // (b.equals(0) | b.equals(-1)).select(1, b)))
+def _quotient(a: Value, b: Value) -> Value:
+    return a.call("tl.div_rn", b) if a.dtype == FLOAT32 else a / b if is_float(a.dtype) else a // b
 
 
-def _remainder(a: Value, b: Value) -> Value:
-    return a.call("libdevice.fmod", b) if is_float(a.dtype) else b.equals(0).select(0, a - divide(a, b) * b)
-
-
-def _integer_power(k: Kernel, base: Value, exponent: Value) -> Value:
-    """By repeated squaring. Only 1 and -1 have negative powers that are not 0, and for them parity decides."""
-    negative, nothing = exponent < 0, base * 0 + exponent * 0  # variables must begin with their full block size
-    factor, bits = k.variable(base + nothing, "factor"), k.variable(negative.select(exponent & 1, exponent), "bits")
-    power = k.variable(nothing + 1, "power")
+def _natural_power(k: Kernel, base: Value, exponent: Value) -> Value:
+    nothing = base * 0 + exponent * 0  # variables must begin with their full block size
+    power, factor = k.variable(nothing + 1, "power"), k.variable(base + nothing, "factor")
+    bits = k.variable(exponent, "bits")
     with k.loop(0, 8 * base.dtype.itemsize):
-        power.value = (bits.value & 1).equals(1).select(power.value * factor.value, power.value)
-        factor.value, bits.value = factor.value * factor.value, bits.value >> 1
-    return (negative & base.call("tl.abs").differs(1)).select(0, power.value)
-
-
-def _shifts_all_out(count: Value) -> Value:
-    return (count < 0) | (count >= 8 * count.dtype.itemsize)
-
-
-def _shift_right(x: Value, count: Value) -> Value:
-    return _shifts_all_out(count).select((x >> 8 * x.dtype.itemsize - 1) >> 1, x >> count)
+        power.value, factor.value, bits.value = squaring_step(power.value, factor.value, bits.value)
+    return power.value
 
 
 def _extreme(name: str, logical: Callable[[Value, Value], Value]) -> Callable[[Value, Value], Value]:
@@ -59,41 +41,17 @@ def _extreme(name: str, logical: Callable[[Value, Value], Value]) -> Callable[[V
 
 maximum, minimum = _extreme("maximum", operator.or_), _extreme("minimum", operator.and_)
 
-# The result is converted to the instruction's type afterwards.
 EMITTERS: dict[type[Op], Callable[..., Value]] = {
-    pointwise.Contiguous: lambda x: x,
-    pointwise.Layout: lambda x: x,
-    pointwise.Convert: lambda x: x,
-    pointwise.Fill: lambda value, buffer: value,
-    pointwise.Where: Value.select,
-    pointwise.Clip: lambda x, low, high: minimum(maximum(x, low), high),
-    pointwise.Add: operator.add,
-    pointwise.Sub: operator.sub,
-    pointwise.Mul: operator.mul,
-    pointwise.Div: divide,
-    pointwise.Remainder: _remainder,
+    **Primitives(_quotient, _library("fmod"), maximum, minimum, _library("exp")).emitters(),
     pointwise.Pow: _library("pow"),
-    pointwise.IntegerPow: _integer_power,
-    pointwise.Max: maximum,
-    pointwise.Min: minimum,
-    pointwise.Neg: operator.neg,
-    pointwise.Abs: lambda x: x.call("tl.abs"),
+    pointwise.IntegerPow: integer_power,
     pointwise.Relu: lambda x: maximum(x, x.like(0)),
-    pointwise.Equal: Value.equals,
     pointwise.Less: lambda a, b: ~a & b if a.dtype == BOOL else a < b,
     pointwise.LessEqual: lambda a, b: ~a | b if a.dtype == BOOL else a <= b,
-    pointwise.IsNaN: Value.is_nan,
-    pointwise.And: operator.and_,
-    pointwise.Or: operator.or_,
-    pointwise.Xor: operator.xor,
-    pointwise.Not: operator.invert,
-    pointwise.ShiftLeft: lambda x, count: _shifts_all_out(count).select(0, x << count),
-    pointwise.ShiftRight: _shift_right,
     pointwise.Floor: _library("floor"),
     pointwise.Ceil: _library("ceil"),
     pointwise.Round: _library("nearbyint"),
     pointwise.Sqrt: lambda x: x.call("tl.sqrt_rn" if x.dtype == FLOAT32 else "tl.sqrt"),
-    pointwise.Exp: _library("exp"),
     pointwise.Log: _library("log"),
     pointwise.Expm1: _library("expm1"),
     pointwise.Log1p: _library("log1p"),
@@ -102,7 +60,6 @@ EMITTERS: dict[type[Op], Callable[..., Value]] = {
     pointwise.Atan: _library("atan"),
     pointwise.Tanh: _library("tanh"),
     pointwise.Erf: lambda x: x.call("tl.erf"),
-    pointwise.Sigmoid: lambda x: 1 / (1 + (-x).call("libdevice.exp")),
 }
 
 
@@ -159,13 +116,12 @@ def emit_chain(
     steps = ancestors(wanted, stop=known.__contains__)
     for at in sorted(steps, key=lambda at: not isinstance(at.op, Parameter)):  # loads first, to wait for them together
         if isinstance(at.op, Literal):
-            number: Any = at.op.data.astype(working_type(at.dtype)).item()
-            known[at] = constant(number, working_type(at.dtype))
+            known[at] = constant(number_in(at.op), working_type(at.dtype))
         elif isinstance(at.op, Parameter):
             known[at] = read(at)
         else:
-            operands: list[Any] = [known[x] for x in at.inputs]
             emit = _emitter(at, quick)
-            result = emit(k, *operands) if emit is _integer_power else emit(*operands)
+            looping = {"natural_power": partial(_natural_power, k)} if isinstance(at.op, pointwise.IntegerPow) else {}
+            result = emit(*(known[x] for x in at.inputs), **looping)
             known[at] = k.let(k.rounded(result, at.dtype))
     return known[wanted]
