@@ -14,7 +14,7 @@ from fusile.ir.op import Op
 from fusile.ir.shape import Shape
 from fusile.ops.indexing import check_index_type, check_indices
 
-_MOST_SAMPLES = 2**16  # of a box along one axis; past this, the box is garbage and would exhaust the memory
+MOST_SAMPLES = 2**16  # of a box along one axis; past this, the box is garbage and would exhaust the memory
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ class RoiAlign(RoiPool, name="roi_align"):
         start, end = extent - 0.5 if self.half_pixel else extent
         width = (end - start if self.half_pixel else max(end - start, 1)) / bins
         samples = self.samples if self.samples > 0 else max(math.ceil(width), 0)
-        if samples * bins > _MOST_SAMPLES:
+        if samples * bins > MOST_SAMPLES:
             raise OperandError(f"a box would need {samples * bins} samples along an axis of size {size}", 1)
         places = start + width * np.add.outer(np.arange(bins), (np.arange(samples) + 0.5) / samples)
         near = np.tile((places >= -1) & (places <= size), 2)

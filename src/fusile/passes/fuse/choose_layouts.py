@@ -5,6 +5,7 @@ from dataclasses import replace
 from fusile.ir.module import Instruction, Module
 from fusile.ops.matmul import MatMul
 from fusile.ops.pointwise import Layout, Pointwise
+from fusile.ops.roi import RoiAlign
 from fusile.ops.views import Reshape, Transpose
 from fusile.ops.window import Windowed, channels_last
 from fusile.passes.forget_buffers import forget_sharing
@@ -25,6 +26,12 @@ def slide_over_channels_last(at: Instruction) -> Instruction | None:
     return replace(at.op, channels_last=True)(with_channels_last(at.inputs[0]), *at.inputs[1:])
 
 
+@rule(RoiAlign)
+def sample_channels_last(at: Instruction) -> Instruction | None:
+    images, *others = at.inputs
+    return None if (turned := with_channels_last(images)) is images else at.op(turned, *others)
+
+
 @rule(Reshape)
 def produce_transposed(at: Instruction) -> Instruction | None:
     """Instead of being copied after a transpose, a tensor is written in the order that the reshape needs.
@@ -43,4 +50,4 @@ def produce_transposed(at: Instruction) -> Instruction | None:
 def choose_layouts(module: Module) -> None:
     """States each choice as a `layout` copy, which `fuse` then merges into the producer."""
     forget_sharing(module)
-    rewrite(module, [slide_over_channels_last, produce_transposed])
+    rewrite(module, [slide_over_channels_last, sample_channels_last, produce_transposed])

@@ -20,6 +20,7 @@ from fusile.targets.gpu.kernels.writing import has_kernel
 from fusile.targets.gpu.passes.arrange_weights import arrange_weights
 from fusile.targets.gpu.passes.fuse_attention import fuse_attention
 from fusile.targets.gpu.passes.pad_channels import pad_channels
+from fusile.targets.gpu.passes.spell_out_blends import spell_out_blends
 from fusile.targets.gpu.runtime.peaks import measure_limits
 
 try:
@@ -64,6 +65,7 @@ class Target:
     def _passes(self, resident: bool) -> list[Pass]:
         return [
             *FIRST_PASSES,
+            spell_out_blends,
             shared.rewrite_quantization,
             shared.simplify,
             shared.merge_products,

@@ -129,6 +129,20 @@ class Kernel(Function):
             with self.when(whole < end), self.masked(self.first_lanes(end - whole, lanes)):
                 yield Lanes(whole, lanes)
 
+    def in_range(self, condition: Value, at: Lanes) -> Value:
+        """For each of these indices of a vector loop, whether it is on the axis and meets the condition."""
+        return condition.splat(at.count) if self.mask is None else condition & self.mask
+
+    @contextmanager
+    def indices_where(self, condition: Value, at: Lanes) -> Iterator[Value]:
+        """A loop over those of these indices that are `in_range`, in order."""
+        waiting = self.var(self.in_range(condition, at).bits())
+        with self.forever() as leave_if:
+            leave_if((bits := waiting.value).equals(0))
+            waiting.value = bits & (bits - 1)
+            with self.masked(None):
+                yield at.start + (~bits & (bits - 1)).intrinsic("ctpop")
+
     def lanes_for(self, length: Size, *dtypes: DType) -> int:
         """Two registers' worth, which hides latency, unless the axis is shorter."""
         lanes = 2 * min(map(self.isa.lanes, dtypes))

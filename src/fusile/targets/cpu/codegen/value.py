@@ -174,6 +174,10 @@ class Value:
     def multiply_add(self, factor: Operand, addend: Operand) -> Value:
         return self.intrinsic("fmuladd", factor, addend) if self.dtype.kind == "f" else self * factor + addend
 
+    def rounded(self) -> Value:
+        """A product that no addition may fuse with."""
+        return self.intrinsic("arithmetic.fence")
+
     def intrinsic(self, name: str, *others: Operand) -> Value:
         """`llvm.NAME` on operands of this type."""
         values = self._matched(*others)
@@ -238,6 +242,15 @@ class Value:
 
     def halves(self) -> tuple[Value, Value]:
         return self.shuffle(range(self.lanes // 2)), self.shuffle(range(self.lanes // 2, self.lanes))
+
+    def bits(self) -> Value:
+        """An int64 with a bit for each lane of a mask, from the lowest on."""
+        word = self.function.emit(f"bitcast {self} to i{self.lanes}")
+        return self._make(f"{'bitcast' if self.lanes == 64 else 'zext'} i{self.lanes} {word} to i64", INT64, 1)
+
+    def count(self) -> Value:
+        """Of the lanes of a mask that are on."""
+        return self.bits().intrinsic("ctpop")
 
     def any(self) -> Value:
         if self.lanes == 1:

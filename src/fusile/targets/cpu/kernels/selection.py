@@ -1,60 +1,38 @@
-"""The kernel that finds the best elements of each row, with a heap."""
+"""The kernel that finds the best elements of each row: a few with a heap, and many with a radix sort."""
 
-from __future__ import annotations
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 
-from typing import NamedTuple
-
-from fusile.ir.dims import Size
-from fusile.ir.dtypes import INT32, INT64, finite_range
+from fusile.ir.dims import Size, at_most, maximum, minimum, product
+from fusile.ir.dtypes import INT64
 from fusile.ops.selection import TopIndices
 from fusile.targets.cpu.codegen.kernel import Kernel
-from fusile.targets.cpu.codegen.tensor import Tensor
-from fusile.targets.cpu.codegen.value import Operand, Value
+from fusile.targets.cpu.codegen.tensor import Index, Lanes, Tensor, as_value
+from fusile.targets.cpu.codegen.value import Value
+from fusile.targets.cpu.kernels.ordering import Entry, Heap, RadixSort, key_type, sort_key
 from fusile.targets.cpu.kernels.registry import kernel
 
-_LOWEST, _HIGHEST = finite_range(INT64)
+_FEW = 32  # a heap is faster for so many elements, or for one in so many
+_LEAST_SHARE = 1 << 15  # elements of a row that are worth a task of their own
+_MOST_SHARES = 16  # since each of them reads all of the row
+_SAMPLES = 512
 
 
-def _sort_key(x: Value) -> Value:
-    """An int64 that is ordered as `x` is, with both zeros equal and NaN above all."""
-    if x.dtype.kind == "f":
-        bits = x.bitcast(INT64 if x.dtype.itemsize == 8 else INT32)
-        magnitude = (bits & finite_range(bits.dtype)[1]).convert(INT64)
-        return x.is_nan().select(_HIGHEST, (bits < 0).select(-magnitude, magnitude))
-    return x.convert(INT64) ^ _LOWEST if x.dtype.kind == "u" else x.convert(INT64)
+@dataclass
+class _Row:
+    k: Kernel
+    x: Tensor
+    largest: bool
 
+    def key(self, at: Index) -> Value:
+        return ~sort_key(self.x[[at]]) if self.largest else sort_key(self.x[[at]])
 
-class _Entry(NamedTuple):
-    key: Value
-    place: Value
-
-    def loses_to(self, other: _Entry) -> Value:
-        return (self.key < other.key) | (self.key.equals(other.key) & (self.place > other.place))
-
-
-class _Heap:
-    """The best entries so far, with the worst of them at the root."""
-
-    def __init__(self, k: Kernel, capacity: Size) -> None:
-        self.k, self.slots = k, k.scratch(INT64, capacity, 2)
-
-    def __getitem__(self, slot: Operand) -> _Entry:
-        return _Entry(self.slots[slot, 0], self.slots[slot, 1])
-
-    def __setitem__(self, slot: Operand, entry: _Entry) -> None:
-        self.slots[slot, 0], self.slots[slot, 1] = entry
-
-    def replace_root(self, entry: _Entry, size: Value) -> None:
-        hole = self.k.var(0)
-        with self.k.forever() as leave_if:
-            left = 2 * hole.value + 1
-            leave_if(left >= size)
-            right = (left + 1).at_most(size - 1)
-            worse = self[right].loses_to(self[left]).select(right, left)
-            leave_if(entry.loses_to(child := self[worse]))
-            self[hole.value] = child
-            hole.value = worse
-        self[hole.value] = entry
+    def entries(self, wanted: Callable[[Value, Lanes], Value]) -> Iterator[Entry]:
+        """Loops over those that are wanted, which is judged a vector of keys at a time."""
+        [length] = self.x.dims
+        for at in self.k.vector_loop(length, self.k.lanes_for(length, self.x.dtype)):
+            with self.k.indices_where(wanted(self.key(at), at), at) as place:
+                yield Entry(self.key(place), place)
 
 
 @kernel(TopIndices)
@@ -62,16 +40,58 @@ def top_indices(k: Kernel, op: TopIndices, result: Tensor, x: Tensor) -> None:
     order = [*(axis for axis in range(len(x.dims)) if axis != op.axis), op.axis]
     result, x = result.permuted(order), x.permuted(order)
     *rows, length = x.dims
-    heap, count = _Heap(k, op.count), k.index(op.count)
-    with k.parallel(rows, length) as row, k.when(count > 0):
-        with k.loop(count) as slot:
-            heap[slot] = _Entry(k.index(_LOWEST), k.index(_HIGHEST))  # any element beats this
-        with k.loop(length) as place:
-            key = _sort_key(x[*row, place])
-            entry = _Entry(key if op.largest else ~key, place)
-            with k.when(heap[0].loses_to(entry)):
-                heap.replace_root(entry, count)
-        with k.loop(count) as taken:
-            last = count - 1 - taken
-            result[*row, last] = heap[0].place
-            heap.replace_root(heap[last], last)
+    may_sort = not (at_most(op.count, _FEW) or at_most(_FEW * op.count + 1, length))
+    longest = minimum(length, _FEW * op.count) if may_sort else 0
+    shares = maximum(minimum(longest // _LEAST_SHARE, _MOST_SHARES // maximum(product(rows), 1)), 1)
+    with k.parallel([*rows, shares], length) as (*at, share):
+        row, places, count = _Row(k, x.at(*at), op.largest), result.at(*at), k.index(op.count)
+        few = (count <= _FEW) | (count * _FEW < length)
+        with k.when(few & share.equals(0) & (count > 0)):
+            _choose_few(k, row, places)
+        if may_sort:
+            with k.when(~few):
+                _sort_share(k, row, places, longest, share, shares)
+
+
+def _choose_few(k: Kernel, row: _Row, places: Tensor) -> None:
+    [count] = places.dims
+    heap = Heap(k, row.x.dtype, count)
+    for entry in row.entries(lambda keys, at: (keys < heap.last.key) | (at.start < count)):
+        heap.offer(entry)
+    heap.drain(places)
+
+
+def _sort_share(k: Kernel, row: _Row, places: Tensor, capacity: Size, share: Value, shares: Size) -> None:
+    """Each task sorts one range of keys. It counts the keys before that, and so knows where its results go."""
+    sort, before = RadixSort(k, row.x.dtype, capacity), k.var(0)
+    low, high = _range_of_share(k, row, share, shares)
+
+    def wanted(keys: Value, at: Lanes) -> Value:
+        before.value += k.in_range(keys < low, at).count()
+        return (keys >= low) & ((keys < high) | share.equals(shares - 1))
+
+    for entry in row.entries(wanted):
+        sort.add(entry)
+    with k.when((missing := k.index(places.dims[0]) - before.value) > 0):
+        ordered = sort.sorted_places()
+        with k.loop(sort.count.value.at_most(missing)) as at:
+            places[[before.value + at]] = ordered[[at]]
+
+
+def _range_of_share(k: Kernel, row: _Row, share: Value, shares: Size) -> tuple[Value, Value]:
+    """The ranges hold equal parts of a sample of the row. All tasks draw the same one, so they agree."""
+    dtype = key_type(row.x.dtype)
+    low, high = (k.var(k.constant(0, dtype)) for _ in range(2))
+    if shares == 1:
+        return low.value, high.value
+    sample, lanes = k.scratch(dtype, _SAMPLES), k.isa.lanes(dtype)
+    with k.when(k.index(shares) > 1):
+        with k.loop(_SAMPLES) as at:
+            sample[[at]] = row.key(at * row.x.dims[0] // _SAMPLES)
+        for bound, earlier in ((low, share), (high, share + 1)):
+            with k.loop(8 * dtype.itemsize) as done:  # a binary search, which sets the highest bit first
+                guess, below = bound.value | (k.index(1) << 8 * dtype.itemsize - 1 - done).convert(dtype), k.var(0)
+                for part in k.vector_loop(_SAMPLES, lanes):
+                    below.value += (sample[[part]] < guess).count()
+                bound.value = (below.value * shares < earlier * _SAMPLES).select(guess, bound.value)
+    return low.value, high.value
