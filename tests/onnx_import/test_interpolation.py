@@ -1,3 +1,5 @@
+import tracemalloc
+
 import numpy as np
 import pytest
 
@@ -42,6 +44,30 @@ def test_constant_sizes_serve_all_sizes(target, rng, policy):
         calls[0], sizes=[4, 4], axes=[2, 3], mode="linear", antialias=1, keep_aspect_ratio_policy=policy
     )
     assert_compiled_once(model, target, *calls)
+
+
+@pytest.mark.parametrize(
+    ("shape", "sizes", "attributes"),
+    [
+        ((2, 3, 90, 131), [2, 3, 7, 10], {"mode": "cubic", "exclude_outside": 1}),
+        ((1, 90, 131, 3), [1, 11, 9, 3], {"mode": "linear"}),
+        ((1, 1, 5, 300), [1, 1, 12, 1], {"mode": "linear"}),
+    ],
+)
+def test_antialiasing_averages_many_pixels(target, rng, shape, sizes, attributes):
+    calls = [{"x": rng.random(shape, "f")}]
+    model = resize_model(calls[0], sizes=sizes, antialias=1, symbolic=False, **attributes)
+    assert_compiled_once(model, target, *calls)
+
+
+def test_shrinking_a_photo_takes_less_memory_than_the_photo(rng):
+    feeds = {"x": rng.integers(0, 256, (1, 3, 600, 900), np.uint8)}
+    engine = fusile.compile(resize_model(feeds, sizes=[32, 32], axes=[2, 3], mode="cubic", antialias=1), threads=1)
+    tracemalloc.start()
+    [y] = engine.run(feeds)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert y.nbytes < peak < feeds["x"].nbytes and abs(y - 127.5).max() < 20
 
 
 @pytest.mark.parametrize("mode", ["nearest", "linear"])
@@ -108,6 +134,7 @@ def test_bad_resizes_are_refused(rng, scales, attributes, message):
         ("bilinear", "reflection", 1),
         ("nearest", "reflection", 0),
         ("bicubic", "border", 1),
+        ("bicubic", "zeros", 0),
     ],
 )
 def test_grid_sample_far_outside_the_image(target, rng, mode, padding, align):
@@ -120,6 +147,11 @@ def test_a_grid_that_is_not_finite_reads_nothing_outside(target):
     feeds = {"x": np.float32([[[1, 2]]]), "grid": np.float32([[[np.inf], [-np.inf], [np.nan]]])}
     [y] = fusile.compile(node_model("GridSample", feeds, padding_mode="border"), target).run(feeds)
     assert_same(y, np.float32([[[2, 1, np.nan]]]))
+
+
+def test_the_zeros_around_an_image_hide_its_infinite_edge(target):
+    feeds = {"x": np.float32([[[np.inf, 2]]]), "grid": np.float32([[[-3], [1]]])}
+    assert_same(fusile.compile(node_model("GridSample", feeds), target).run(feeds), [np.float32([[[0, 1]]])])
 
 
 def test_affine_grid_of_varying_size(target, rng):

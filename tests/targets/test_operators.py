@@ -191,3 +191,15 @@ def test_convolutions(compiled, name):
 def test_pools(compiled, kind, dtype):
     pool = f"{kind}_pool(x, window=[3, 2], strides=[2, 1], dilations=[1, 2], pads=[1, 1, 1, 1])"
     check(compiled, f"main(x: {dtype}[2, c, h, w]):\n return {pool}", 5, h=AWKWARD[:6])
+
+
+@pytest.mark.parametrize(("pixels", "channels", "taps"), [("f32", "c", "4"), ("u8", "3", "t"), ("f16", "1", "2")])
+def test_blends_with_taps_inside_and_outside(compiled, pixels, channels, taps):
+    tables = f"i: i64[{taps}, 2, p], a: f32[{taps}, 2, p], j: i32[3, 2, p], b: f32[3, 2, p]"
+    text = f"main(x: {pixels}[2, h, 3, {channels}], {tables}):\n return blend(x, i, a, j, b)"
+    check(compiled, text, calls=3, floor=100 if pixels == "u8" else 1, h=[1, 2, 5], t=[1, 6], p=[1, 7])
+
+
+def test_a_blend_of_very_many_channels_is_shared_out(compiled_once):
+    text = "main(x: f32[1, 3, c], i: i64[t, 1, 2], a: f32[t, 1, 2]):\n return blend(x, i, a)"
+    check(compiled_once, text, calls=4, floor=1, c=[4096, 9001], t=[5])

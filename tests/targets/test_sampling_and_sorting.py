@@ -1,4 +1,4 @@
-"""The kernels that blend pixels, pool regions, sort and suppress, against `ref` and behind forbidden pages."""
+"""The kernels that pool regions, sort and suppress, against `ref` and behind forbidden pages."""
 
 import numpy as np
 import pytest
@@ -19,7 +19,11 @@ def awkward_rows(rng, dims, dtype):
     """Random bits, so floats of any size and NaN; then many ties; then rows that are in order, or constant."""
     size = int(np.prod(dims))
     yield rng.integers(0, 256, size * np.dtype(dtype).itemsize, np.uint8).view(dtype).reshape(dims)
-    yield (rng.integers(-3, 4, dims) * rng.choice([-1.0, 1], dims)).astype(np.int64 if dtype[0] == "u" else float).astype(dtype)
+    yield (
+        (rng.integers(-3, 4, dims) * rng.choice([-1.0, 1], dims))
+        .astype(np.int64 if dtype[0] == "u" else float)
+        .astype(dtype)
+    )
     yield np.sort(rng.integers(0, 1000, dims).astype(dtype))
     yield np.full(dims, 7, dtype)
 
@@ -30,9 +34,21 @@ def awkward_rows(rng, dims, dtype):
 def test_any_share_of_a_row_is_found_in_order(dtype, largest, rng):
     """A heap, a sort, and a sort in several shares, of which the last may not be needed."""
     short = np.dtype(dtype).kind + str(8 * np.dtype(dtype).itemsize)
-    source = program(f"main(x: {short}[rows, n], k: u8[k]):\n return top_indices(x, axis=1, count=k, largest={largest})")
+    source = program(
+        f"main(x: {short}[rows, n], k: u8[k]):\n return top_indices(x, axis=1, count=k, largest={largest})"
+    )
     engine = compile_for(source)
-    sizes = [(3, 1, 1), (2, 5, 0), (0, 40, 40), (3, 70, 32), (3, 70, 33), (2, 1700, 50), (2, 1500, 50), (1, 100_003, 100_003), (2, 140_000, 5000)]
+    sizes = [
+        (3, 1, 1),
+        (2, 5, 0),
+        (0, 40, 40),
+        (3, 70, 32),
+        (3, 70, 33),
+        (2, 1700, 50),
+        (2, 1500, 50),
+        (1, 100_003, 100_003),
+        (2, 140_000, 5000),
+    ]
     for rows, length, count in sizes:
         for x in awkward_rows(rng, (rows, length), dtype):
             assert_runs_natively(engine, source, {"x": x, "k": np.zeros(count, np.uint8)})
@@ -45,8 +61,8 @@ def test_columns_of_a_fixed_length_are_sorted(length, count):
 
 @pytest.mark.parametrize(("dtype", "limit", "threshold"), [("f32", "n", 0.3), ("f64", "21", 0.0), ("f32", "n", 1.0)])
 def test_suppression_of_crowded_and_repeated_boxes(dtype, limit, threshold, rng):
-    source = program(f"""main(corners: {dtype}[2, n, 2, 2], scores: {dtype}[2, 3, n], eligible: bool[2, 3, n], t: {dtype}):
-        return suppress_boxes(corners, scores, eligible, t, limit={limit})""")
+    inputs = f"corners: {dtype}[2, n, 2, 2], scores: {dtype}[2, 3, n], eligible: bool[2, 3, n], t: {dtype}[()]"
+    source = program(f"main({inputs}):\n return suppress_boxes(corners, scores, eligible, t, limit={limit})")
     engine = compile_for(source)
     for length in (0, 1, 17, 300):
         feeds = random_feeds(source, length, n=length)
@@ -83,15 +99,3 @@ def test_a_region_that_is_garbage_is_an_error():
     for edge, complaint in [(np.nan, "not finite"), (-np.inf, "not finite"), (1e30, "samples along an axis")]:
         with pytest.raises(fusile.FusileError, match=complaint):
             engine.run(feeds | {"boxes": np.float32([[0, 0, 1, edge]])})
-
-
-@pytest.mark.parametrize(("pixels", "channels", "taps"), [("f32", "c", "4"), ("u8", "3", "t"), ("f16", "1", "2")])
-def test_blends_with_taps_inside_and_outside(compiled, pixels, channels, taps):
-    tables = f"i: i64[{taps}, 2, p], a: f32[{taps}, 2, p], j: i32[3, 2, p], b: f32[3, 2, p]"
-    text = f"main(x: {pixels}[2, h, 3, {channels}], {tables}):\n return blend(x, i, a, j, b)"
-    check(compiled, text, calls=3, floor=100 if pixels == "u8" else 1, h=[1, 2, 5], t=[1, 6], p=[1, 7])
-
-
-def test_a_blend_of_very_many_channels_is_shared_out():
-    text = "main(x: f32[1, 3, c], i: i64[t, 1, 2], a: f32[t, 1, 2]):\n return blend(x, i, a)"
-    check(compile_for, text, calls=4, floor=1, c=[4096, 9001], t=[5])

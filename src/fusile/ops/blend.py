@@ -53,6 +53,6 @@ class Blend(Op, name="blend"):
         for corner in itertools.product(*axes):
             places, weights = zip(*corner, strict=True)
             nearest = [place.clip(0, size - 1) for place, size in zip(places, images.shape[1:], strict=False)]
-            inside = np.equal(places, nearest).all(0)[..., None]
+            inside = np.expand_dims(np.equal(places, nearest).all(0), -1)
             total += np.where(inside, images[image, *nearest].astype(total.dtype), 0) * np.prod(weights, 0)[..., None]
         return total

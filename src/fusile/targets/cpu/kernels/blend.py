@@ -4,19 +4,20 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from fusile.ir.dims import Size, ceil_divide, minimum, product
-from fusile.ir.dtypes import INT64, DType
+from fusile.ir.dtypes import INT64, UINT8, DType
 from fusile.ops.blend import Blend
-from fusile.targets.cpu.codegen.kernel import Kernel
+from fusile.targets.cpu.codegen.kernel import CACHE_LINE, Kernel
 from fusile.targets.cpu.codegen.tensor import Lanes, Tensor
 from fusile.targets.cpu.codegen.value import Operand, Value
 from fusile.targets.cpu.kernels.registry import kernel
 
 _UNROLLED_TAPS = 16  # on all axes together
 _CHANNELS_OF_A_TASK = 4096
+_BYTES_AHEAD = 512
 
 
 class _Tap(NamedTuple):
-    index: Value  # on its axis, even if the tap is not
+    place: Value  # on its axis, even if the tap is not
     inside: Value
     weight: Value
 
@@ -40,10 +41,13 @@ def blend(k: Kernel, op: Blend, result: Tensor, images: Tensor, *tables: Tensor)
 
     def blended(pixels: Tensor, each_axis: Sequence[Taps], at: Lanes) -> Value:
         if not each_axis:
+            if not unrolled:  # each tap is a stream, and the processor follows only so many by itself
+                for line in range(0, lanes * images.dtype.itemsize, CACHE_LINE):
+                    ((pixels.pointer + at.start).cast(UINT8) + (_BYTES_AHEAD + line)).prefetch()
             return pixels[[at]].convert(result.dtype)
         total = k.var(k.constant(0, result.dtype).splat(lanes))
         for tap in each_axis[0]():
-            term = tap.inside.select(blended(pixels.at(tap.index), each_axis[1:], at), 0)
+            term = tap.inside.select(blended(pixels.at(tap.place), each_axis[1:], at), 0)
             total.value = term.multiply_add(tap.weight, total.value)
         return total.value
 

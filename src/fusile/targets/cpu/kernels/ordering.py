@@ -102,8 +102,8 @@ class RadixSort:
             tallies[at] = k.index(0)
         with k.loop(count) as slot:
             key = self._keys[0, slot]
-            for byte in range(length):
-                tallies[byte, _digit(key, byte)] += 1
+            for each in range(length):
+                tallies[each, _digit(key, each)] += 1
         with k.when(count > 1), k.loop(length) as byte:
             starts, source, target = tallies.at(byte), self._side(side.value), self._side(side.value ^ 1)
             with k.when(starts[[_digit(source.keys[[0]], byte)]] < count):  # or all keys have the same byte here

@@ -4,10 +4,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from fusile.ir.dims import Size, at_most, maximum, minimum, product
-from fusile.ir.dtypes import INT64
 from fusile.ops.selection import TopIndices
 from fusile.targets.cpu.codegen.kernel import Kernel
-from fusile.targets.cpu.codegen.tensor import Index, Lanes, Tensor, as_value
+from fusile.targets.cpu.codegen.tensor import Index, Lanes, Tensor
 from fusile.targets.cpu.codegen.value import Value
 from fusile.targets.cpu.kernels.ordering import Entry, Heap, RadixSort, key_type, sort_key
 from fusile.targets.cpu.kernels.registry import kernel
