@@ -116,3 +116,12 @@ def test_a_donated_array_that_is_shared_or_read_only_is_spared(target):
 def test_donating_an_unknown_input_is_an_error():
     with pytest.raises(fusile.FusileError, match=r"Cannot donate \['z'\]"):
         fusile.compile(DONATION, donate=["z"])
+
+
+@pytest.mark.parametrize("side", [0, 1])
+def test_the_cpu_overwrites_the_operand_that_was_chosen(side):
+    source = program("main(a: f32[4], b: f32[4]):\n return reduce_sum(add(a, b), axes=[0])")
+    passes.inplace(source.main, donate=["a", "b"], priority=lambda at, operand: 1 + (operand == side))
+    feeds = {"a": np.full(4, 1, np.float32), "b": np.full(4, 2, np.float32)}
+    assert fusile.compile(source, donate=["a", "b"]).run(feeds)[0].item() == 12
+    assert [x[0] for x in feeds.values()] == [[3, 2], [1, 3]][side]

@@ -1,6 +1,7 @@
 """Random graphs of views, shared values, broadcasts and several outputs mean the same with and without each pass."""
 
 import random
+from collections import Counter
 from contextlib import suppress
 
 import numpy as np
@@ -11,6 +12,8 @@ from fusile.ir.builtins import POISON
 from fusile.ir.dtypes import INT32
 from fusile.ir.evaluate import evaluate
 from fusile.ir.validate import validate
+from fusile.ops.memory import InPlace
+from fusile.ops.pointwise import Pointwise
 from fusile.passes.runner import pass_name
 from fusile.targets import Options, cpu
 from fusile.targets.cpu.runtime import sequencing
@@ -116,13 +119,24 @@ def test_any_pass_may_follow_those_that_share_memory(late, earlier):
         assert_same(source.evaluate(feeds), expected, 1e-2 if earlier == "lower_precision" else 1e-4)  # it is lossy
 
 
-@pytest.mark.parametrize("seed", [171, 381])
-def test_a_program_that_the_user_has_fused_and_lowered_compiles(seed):
+LOWERING = "auto_contiguous lowering eliminate_contiguous replace_allocate adjust_allocation"
+OWN_BUFFERS = ["inplace", "fuse lowering eliminate_concat inplace", f"{LOWERING} inplace plan_memory", "lowering"]
+
+
+@pytest.mark.parametrize("seed", [171, 381, *range(400, 410)])
+def test_the_cpu_keeps_the_buffers_that_the_user_has_chosen(seed, compilations):
     source = random_program(seed)
     feeds = random_feeds(source, seed)
-    expected = source.evaluate(feeds)
-    passes.run_passes(source.main, [passes.fuse, passes.lowering, passes.eliminate_concat, passes.inplace])
-    assert_same(compile_for(source).run(feeds), expected, 1e-4)
+    expected, kept = source.evaluate(feeds), feeds["x0"].copy()
+    source.main.donate(["x0", "x1"])
+    passes.run_passes(source.main, [getattr(passes, name) for name in OWN_BUFFERS[seed % 4].split()])
+    assert_same(compile_for(source, donate=["x1"]).run(feeds), expected, 1e-4)
+    np.testing.assert_array_equal(feeds["x0"], kept)
+    chosen, compiled = (
+        Counter(at.op for at in module if isinstance(at.op, InPlace) and isinstance(at.op.op, Pointwise))
+        for module in (source.main, *compilations)
+    )
+    assert chosen == compiled
 
 
 @pytest.fixture

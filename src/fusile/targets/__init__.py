@@ -64,6 +64,9 @@ class Target(Protocol):
 
     def passes(self) -> list[Pass]: ...
 
+    def passes_for(self, module: Module) -> list[Pass]:
+        """`passes`, unless the user has taken this module part of the way."""
+
     def load(self, module: Module) -> Executable:
         """Makes runnable what the passes left."""
 
@@ -95,5 +98,5 @@ def compile_module(target: Target, module: Module) -> Executable:
         if target.options.observe:
             target.options.observe(name, module)
 
-    run_passes(module, target.passes(), validate=target.options.validate, observe=observe)
+    run_passes(module, target.passes_for(module), validate=target.options.validate, observe=observe)
     return target.load(module)

@@ -46,7 +46,7 @@ def summarize_kernel(at: Instruction, sizes: Mapping[str, int]) -> KernelSummary
 
 def explain(module: Module, target: Target, after: str | None = None) -> Explanation:
     """The program after the named pass, by default the last, and the kernels of the finished one."""
-    steps = target.passes()
+    steps = target.passes_for(module)
     names = [IMPORTED, *map(pass_name, steps)]
     after = after or names[-1]
     if after not in names:

@@ -50,6 +50,14 @@ class Target:
 
         return cpu_passes(self.options, self.isa, self.threads, self._choose or self._planner())
 
+    def passes_for(self, module: Module) -> list[Pass]:
+        from fusile.targets.cpu.passes.keep_buffers import has_own_buffers
+        from fusile.targets.cpu.passes.pipeline import finishing_passes
+
+        if has_own_buffers(module):
+            return finishing_passes(self.options, self.isa, self.threads, self._choose or self._planner())
+        return self.passes()
+
     def load(self, module: Module) -> CpuExecutable:
         from fusile.targets.cpu.runtime.generation import generate
 

@@ -62,6 +62,9 @@ class Target:
     def passes(self) -> list[Pass]:
         return self._passes(resident=False)
 
+    def passes_for(self, module: Module) -> list[Pass]:
+        return self.passes()
+
     def _passes(self, resident: bool) -> list[Pass]:
         return [
             *FIRST_PASSES,

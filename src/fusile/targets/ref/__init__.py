@@ -48,5 +48,8 @@ class Target:
     def passes(self) -> list[Pass]:
         return self.options.precision_passes()
 
+    def passes_for(self, module: Module) -> list[Pass]:
+        return self.passes()
+
     def load(self, module: Module) -> Interpreter:
         return Interpreter(module)

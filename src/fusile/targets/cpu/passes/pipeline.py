@@ -3,6 +3,7 @@
 from functools import partial
 
 from fusile import passes
+from fusile.passes.forget_buffers import forget_buffers
 from fusile.passes.quantize.fold_quantization import fold_quantization
 from fusile.passes.runner import Pass
 from fusile.targets import Options
@@ -13,6 +14,7 @@ from fusile.targets.cpu.codegen.pointer import NATIVE_TYPES
 from fusile.targets.cpu.kernels.writing import has_kernel
 from fusile.targets.cpu.passes.fuse_attention import fuse_attention
 from fusile.targets.cpu.passes.fuse_scans import fuse_scans
+from fusile.targets.cpu.passes.keep_buffers import compile_singly, copy_overwritten_inputs
 from fusile.targets.cpu.passes.pack_forests import pack_forests
 from fusile.targets.cpu.passes.pack_quantized import pack_quantized
 from fusile.targets.cpu.passes.pack_weights import pack_weights, widen_sums
@@ -49,4 +51,24 @@ def cpu_passes(options: Options, isa: Isa, threads: int, choose: Planner) -> lis
         *_kernel_passes(options, isa, threads, choose),
         partial(fuse_scans, isa=isa, threads=threads, body_passes=_kernel_passes(options, isa, 1, choose)),
         *last_passes(MEMORY, lambda _: cpu_passes(options, isa, threads, choose)),
+    ]
+
+
+def finishing_passes(options: Options, isa: Isa, threads: int, choose: Planner) -> list[Pass]:
+    """For a program that has its own buffers."""
+    lowering = partial(passes.lowering, model=MEMORY)
+    singly: list[Pass] = [
+        forget_buffers,
+        *_kernel_passes(options, isa, threads, choose),
+        passes.auto_contiguous,
+        lowering,
+    ]
+    singly += [passes.eliminate_contiguous, passes.adjust_allocation, passes.eliminate_concat]
+    return [
+        copy_overwritten_inputs,
+        passes.adjust_allocation,
+        partial(compile_singly, steps=singly),
+        lowering,
+        partial(passes.replace_allocate, model=MEMORY),
+        passes.plan_memory,
     ]
