@@ -81,3 +81,17 @@ def test_optimal_sizes_get_code_of_their_own(target):
         engine._trace(feeds, events.append)
         assert (str(events[0].instruction.shape), engine.run(feeds)[0].sum()) == (f"f32[{compiled_for}]", size)
     assert engine.variants == 3
+
+
+CELL = program("main(x: f32[n], state: f32[m]):\n s = add(state, reduce_sum(x, axes=[0]))\n return s, neg(s)")
+
+
+def test_a_stream_of_steady_sizes_still_checks_each_call(target):
+    engine, x = fusile.compile(CELL, target), np.ones(2, np.float32)
+    stream = engine.stream({engine.outputs[0].name: "state"})
+    results = [stream.run({"x": x, "state": np.zeros(1, np.float32)}), stream.run({"x": x}), stream.run({"x": x[:1]})]
+    for wrong, message in [({"x": np.ones(1)}, "has type"), ({"y": x[:1]}, "'y'"), ({}, "missing input 'x'")]:
+        with pytest.raises(FusileError, match=message):
+            stream.run(wrong)
+    results += [stream.run({"x": [4]}), stream.run({"x": x, "state": x}), stream.run({"x": x})]
+    assert [y.tolist() for [y] in results] == [[-2], [-4], [-5], [-9], [-3, -3], [-5, -5]]
