@@ -115,3 +115,21 @@ def test_unidirectional_attention_with_fewer_queries_than_keys(past, target, rng
     settings = {"outputs": 3 if past else 1, "domain": "com.microsoft", "num_heads": 2, "unidirectional": 1}
     model = node_model("MultiHeadAttention", feeds(3, 5), inputs=inputs, **settings)
     assert_agrees(model, target, feeds(3, 5), feeds(1, 4), feeds(4, 4), feeds(5, 3))
+
+
+@pytest.mark.parametrize(
+    ("steps", "fitting", "unfitting"),
+    [
+        ("a = Slice(four, zero, end) y = Mul(a, five)", 1, 2),
+        ("a = Slice(five, zero, end) b = Concat<axis = 0>(a, one) y = Mul(a, b)", 1, 3),
+        ("b = Concat<axis = 0>(x, one) y = Add(b, x)", 1, 2),
+        ("b = Concat<axis = 0>(x, one) y = Add(b, x)", 0, 2),
+    ],
+)
+def test_sizes_that_are_never_equal_broadcast_when_one_is_1(target, steps, fitting, unfitting):
+    constants = "int64[1] zero = {0}, float[1] one = {7}, float[4] four = {2, 3, 4, 5}, float[5] five = {3, 4, 5, 6, 7}"
+    model = parse_model(f"g (float[n] x, int64[1] end) => (y) <{constants}> {{ {steps} }}")
+    good, bad = ({"x": np.ones(size, np.float32), "end": np.int64([size])} for size in (fitting, unfitting))
+    with pytest.raises(fusile.FusileError, match="cannot be broadcast"):
+        assert_agrees(model, target, good).run(bad)
+    assert_agrees(model, target, good)

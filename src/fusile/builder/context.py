@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -53,7 +53,7 @@ class Context:
         """Relies on `guard`. A call that breaks it gets a variant with the guard's symbols fixed, or else an error."""
         if guard.verdict() is False:
             raise FusileError(guard.explain())  # the importer names the node
-        self.workspace.module.assume(Guard(guard.left, guard.relation, guard.right, guard.complaint, str(self.origin)))
+        self.workspace.module.assume(replace(guard, source=str(self.origin)))
 
     def guess(self, *guards: Guard) -> bool:
         """Assumes what is only likely, and says whether it did. If not, the caller must do without.

@@ -15,6 +15,7 @@ class Guard:
     right: Size
     complaint: str = field(default="the sizes {} and {} do not fit each other", compare=False)
     source: str = field(default="", compare=False)
+    broadcasts: bool = field(default=False, compare=False)  # a side that turns out to be 1 will do, in a variant
 
     @property
     def symbols(self) -> frozenset[Symbol]:
@@ -25,7 +26,8 @@ class Guard:
         if self.left == self.right or (self.relation == "<=" and at_most(self.left, self.right)):
             return True
         if at_most(self.right + 1, self.left) or (self.relation == "==" and at_most(self.left + 1, self.right)):
-            return False
+            sides = (Guard(side, "==", 1) for side in (self.left, self.right) if self.broadcasts and symbols(side))
+            return None if any(side.verdict() is None for side in sides) else False
         return None
 
     def substituted(self, values: Mapping[str, Size]) -> "Guard":

@@ -283,7 +283,7 @@ def broadcast_guards(target: Dims, *operands: Dims) -> Iterator[Guard]:
     for dims in operands:
         for dim, wanted in zip(reversed(dims), reversed(target), strict=False):
             if dim != 1 and dim != wanted:
-                yield Guard(dim, "==", wanted, "the sizes {} and {} cannot be broadcast together")
+                yield Guard(dim, "==", wanted, "the sizes {} and {} cannot be broadcast together", broadcasts=True)
 
 
 def leading_order(dims: Dims, operands: Iterable[Shape]) -> Order:
