@@ -28,6 +28,13 @@ def mixture(kind, feeds, weights, **attributes):
     return node_model(kind, feeds, weights, inputs=inputs, domain="com.microsoft", **attributes)
 
 
+def assert_native(model, target, *calls, tolerance=1e-5):
+    """Only the CPU has kernels for all of it."""
+    engine = assert_agrees(model, target, *calls, tolerance=tolerance)
+    assert engine.variants == 1
+    assert target != "cpu" or engine.host_steps == []
+
+
 def quantized(rng, gated, bits, block, zeros):
     weights = layers(rng, gated)
     for layer in "12":
@@ -52,7 +59,7 @@ def quantized(rng, gated, bits, block, zeros):
 def test_floats(attributes, target, rng):
     calls = [call(rng, 2, 3), call(rng, 1, 1), call(rng, 3, 70)]
     model = mixture("MoE", calls[0], layers(rng, "swiglu_fusion" in attributes), **attributes)
-    assert assert_agrees(model, target, *calls).variants == 1
+    assert_native(model, target, *calls)
 
 
 @pytest.mark.parametrize(
@@ -63,7 +70,7 @@ def test_quantized(bits, block, zeros, target, rng):
     calls = [call(rng, 6), call(rng, 1), call(rng, 150)]
     settings = {"k": 2, "expert_weight_bits": bits, **SWIGLU} | ({"block_size": block} if block else {})
     model = mixture("QMoE", calls[0], quantized(rng, True, bits, block, zeros), **settings)
-    assert assert_agrees(model, target, *calls, tolerance=1e-4).variants == 1
+    assert_native(model, target, *calls, tolerance=1e-4)
 
 
 @pytest.mark.parametrize("normalize", [0, 1])
@@ -84,6 +91,20 @@ def test_other_layouts_of_the_gate(layout, rng):
         weights |= {f"{name}{layer}": part for layer, part in zip("13", parts, strict=False)}
     settings = {"activation_type": "swiglu", "swiglu_fusion": 2} if layout == "halves" else {"activation_type": "silu"}
     assert_same(fusile.compile(mixture("MoE", feeds, weights, k=2, **settings), "ref").run(feeds), expected)
+
+
+@pytest.mark.parametrize("kind", ["MoE", "QMoE"])
+def test_halves_and_fixed_sizes(kind, compiled, rng):
+    def cast(arrays, dtype):
+        return {name: x.astype(np.float16).astype(dtype) if x.dtype.kind == "f" else x for name, x in arrays.items()}
+
+    feeds, weights = call(rng, 3), layers(rng, False) if kind == "MoE" else quantized(rng, False, 4, 0, False)
+    narrow, wide = (
+        (mixture(kind, cast(feeds, dtype), cast(weights, dtype), k=2, symbolic=False), cast(feeds, dtype))
+        for dtype in (np.float16, np.float32)
+    )
+    [expected] = run_onnxruntime(*wide)
+    assert_same(compiled(narrow[0]).run(narrow[1]), [expected.astype(np.float16)], 5e-3)
 
 
 def test_an_expert_that_is_not_chosen_is_not_multiplied(target, rng):

@@ -24,7 +24,7 @@ from fusile.passes.quantize.quantized_operands import (
 )
 from fusile.passes.rewriting import rewrite, rule
 
-_LEAST_GROUP = 8  # with fewer weights for each scale, little memory is saved
+LEAST_GROUP = 8  # with fewer weights for each scale, little memory is saved
 _SAFE_SCALES = 1e-30, 1e30  # that take any byte to a normal float32
 
 
@@ -112,7 +112,7 @@ def fold_matmul(at: Instruction) -> Instruction | None:
     if x and run_length(w.scales) == len(w.scales) and _sums_fit(centred := w.centred, (0,)):
         excess = Mul()(Convert(INT32)(x.zero), Literal(centred.sum(0, INT32))())
         return _scaled(Sub()(IntegerMatMul()(x.levels, Literal(centred)()), excess), x, w.scales[0])
-    if at.dtype != FLOAT32 or (group := run_length(w.scales, w.zeros)) < _LEAST_GROUP:
+    if at.dtype != FLOAT32 or (group := run_length(w.scales, w.zeros)) < LEAST_GROUP:
         return None
     scales, zeros = (Literal(each[::group].copy())() for each in (w.scales, w.zeros))
     return DequantizingMatMul(group=group)(a, Literal(w.levels)(), scales, zeros)

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import Self
 
 from fusile.ir.dims import Size, at_most, ceil_divide, maximum, minimum, product, typical
 from fusile.ir.dtypes import BOOL, INT64
@@ -84,8 +85,8 @@ class BlockedProduct:
         self.row_blocks = Split.at_most(ceil_divide(self.rows, self.tile.rows), op.block_rows // self.tile.rows)
         self.column_blocks = Split.at_most(ceil_divide(self.columns, self.tile.columns), op.block_panels)
         at_once = self.pieces.blocks == 1 and not self.outer_taps and typical(self.rows) >= self.tile.rows
-        plain = self.run == self.depth and self.depth % self.tile.per_word == 0
-        self.may_be_one_row = plain and not at_most(2, self.rows)
+        self._plain = self.run == self.depth and self.depth % self.tile.per_word == 0
+        self.may_be_one_row = self._plain and not at_most(2, self.rows)
         self.inlines = result.is_cheap and at_once and is_shallow(self.tile, self.depth)
         self.edge = self.tile.edge(self.columns)
 
@@ -99,43 +100,55 @@ class BlockedProduct:
         self.taps: tuple[Size, Size] = axes.pop() if fits else (1, 0)
         self.outer_taps = axes
 
+    def for_short_blocks(self) -> Self:
+        """Prepares for blocks of a few rows, however many rows there are in all."""
+        self.may_be_one_row = self._plain
+        return self
+
+    @property
+    def height(self) -> Size:
+        """The most rows in a block."""
+        return self.row_blocks.longest * self.tile.rows
+
+    @property
+    def cost(self) -> Size:
+        """Of a block."""
+        cells = minimum(self.height, self.rows) * self.column_blocks.longest * self.tile.columns
+        return cells * (self.depth // _FMAS_PER_ELEMENT + 1)
+
     def write(self) -> None:
-        k, tile = self.k, self.tile
-        height, width = self.row_blocks.longest * tile.rows, self.column_blocks.longest
-        self.sums = k.scratch(tile.sums, width, height, tile.columns)
-        self.offsets = k.scratch(INT64, height)
-        cost = minimum(height, self.rows) * width * tile.columns * (self.depth // _FMAS_PER_ELEMENT + 1)
-        down, across = self.row_blocks.blocks, self.column_blocks.blocks
-        with k.parallel([*self.batch, down * across], cost) as (*batch, block):
+        k, down, across = self.k, self.row_blocks.blocks, self.column_blocks.blocks
+        with k.parallel([*self.batch, down * across], self.cost) as (*batch, block):
             # Neighbouring tasks run on one thread, so they should share the larger operand.
             by_columns = k.index(self.rows) <= self.columns
             row_block = by_columns.select(block % down, block // across)
             column_block = by_columns.select(block // down, block % across)
-            first, last = (at * tile.rows for at in self.row_blocks.bounds(row_block))
-            rows, panels = last.at_most(self.rows) - first, self.column_blocks.bounds(column_block)
-            with k.loop(rows) as row:
-                index = zip(k.unravel(first + row, self.row_dims), self.row_strides, strict=True)
-                self.offsets[(row,)] = sum((at * stride for at, stride in index), k.index(0))
+            first, last = (at * self.tile.rows for at in self.row_blocks.bounds(row_block))
+            panels = self.column_blocks.bounds(column_block)
             then = (by_columns & (row_block + 1 < down)).select(*panels)
-            task = Task(
-                batch,
-                self.a.at(*batch).pointer,
-                self.b.at(*batch),
-                self.result.map(lambda x: x.at(*batch)),
-                first,
-                rows,
-                *panels,
-                then,
-            )
-            # Whole tiles of a shallow product go through the epilogue straight from their registers.
-            inlined = rows - rows % tile.rows if self.inlines else k.index(0)
-            lone = k.constant(False, BOOL)
-            if self.may_be_one_row:
-                with k.when(lone := rows.equals(1)):
-                    self._multiply_row(task)
-            with k.when(~lone):
-                self._multiply(task, inlined)
-            self._finish(task, inlined)
+            self.write_block(batch, first, last.at_most(self.rows) - first, *panels, then)
+
+    def write_block(
+        self, batch: list[Value], first_row: Value, rows: Value, first: Value, last: Value, then: Value
+    ) -> None:
+        """The arguments are as in `Task`."""
+        k, tile = self.k, self.tile
+        self.sums = k.scratch(tile.sums, self.column_blocks.longest, self.height, tile.columns)
+        self.offsets = k.scratch(INT64, self.height)
+        with k.loop(rows) as row:
+            index = zip(k.unravel(first_row + row, self.row_dims), self.row_strides, strict=True)
+            self.offsets[(row,)] = sum((at * stride for at, stride in index), k.index(0))
+        operands = self.a.at(*batch).pointer, self.b.at(*batch), self.result.map(lambda x: x.at(*batch))
+        task = Task(batch, *operands, first_row, rows, first, last, then)
+        # Whole tiles of a shallow product go through the epilogue straight from their registers.
+        inlined = rows - rows % tile.rows if self.inlines else k.index(0)
+        lone = k.constant(False, BOOL)
+        if self.may_be_one_row:
+            with k.when(lone := rows.equals(1)):
+                self._multiply_row(task)
+        with k.when(~lone):
+            self._multiply(task, inlined)
+        self._finish(task, inlined)
 
     def _multiply_row(self, task: Task) -> None:
         k, a = self.k, task.a + self.offsets[(0,)]

@@ -20,7 +20,7 @@ from fusile.targets.cpu.ops.packed_quantized import NIBBLES, PackedDequantizingM
 
 @kernel(PackedDequantizingMatMul)
 def dequantizing_matmul(k: Kernel, op: PackedDequantizingMatMul, result: Epilogue, a: Tensor, *panels: Tensor) -> None:
-    _DequantizingProduct(k, op, result, a, panels).write()
+    DequantizingProduct(k, op, result, a, panels).write()
 
 
 def _unit(per_line: int) -> float:
@@ -49,7 +49,7 @@ def _centred(line: Value, per_line: int, zero: Value | None) -> list[Value]:
     return levels
 
 
-class _DequantizingProduct(BlockedProduct):
+class DequantizingProduct(BlockedProduct):
     """Several rows share a piece that is dequantized in the first-level cache. One row reads the levels itself."""
 
     def __init__(

@@ -1,5 +1,7 @@
 """Matrix products and convolutions, as views that the blocked product can walk."""
 
+from typing import Self
+
 from fusile.ir.dims import Size, at_most, substitute, symbols
 from fusile.ir.dtypes import BOOL
 from fusile.ir.shape import Shape
@@ -37,7 +39,7 @@ def matmul(k: Kernel, op: BlockedMatMul, result: Epilogue, a: Tensor, b: Tensor)
     batch = [axis for axis in range(len(stack)) if b.shape.strides[axis] != 0]
     order = [*batch, *(axis for axis in range(len(a.dims)) if axis not in batch)]
     b = b.permuted([*batch, *range(-len(own), 0)])
-    product = _DirectProduct if isinstance(op, DirectMatMul) else _PackedProduct
+    product = _DirectProduct if isinstance(op, DirectMatMul) else PackedProduct
     product(k, op, result.map(lambda x: x.permuted(order)), a.permuted(order), b, len(batch)).write()
 
 
@@ -50,7 +52,7 @@ def _split(x: Tensor, repeat: Size) -> Tensor:
 
 @kernel(PackedConvolution)
 def convolution(k: Kernel, op: PackedConvolution, result: Epilogue, x: Tensor, panels: Tensor) -> None:
-    _PackedProduct(k, op, *as_matrices(op, result, x), panels, 1).write()
+    PackedProduct(k, op, *as_matrices(op, result, x), panels, 1).write()
 
 
 def as_matrices(op: PackedConvolution, result: Epilogue, x: Tensor) -> tuple[Epilogue, Tensor]:
@@ -87,7 +89,7 @@ class _DirectProduct(BlockedProduct):
         yield piece.pointer, None
 
 
-class _PackedProduct(BlockedProduct):
+class PackedProduct(BlockedProduct):
     """Weights that are stored in 16 bits are widened as they are loaded, or for many rows a piece at a time."""
 
     def __init__(self, k: Kernel, op: Blocked, result: Epilogue, a: Tensor, b: Tensor, batch_axes: int) -> None:
@@ -97,6 +99,10 @@ class _PackedProduct(BlockedProduct):
         self.may_widen = b.dtype != self.tile.word and not few
         self.may_not_widen = not self.may_widen or not at_most(_WIDENED_ROWS, fewest)
         self.inlines &= not (self.may_widen and self.may_not_widen)  # which would be twice the code
+
+    def for_short_blocks(self) -> Self:
+        self.may_not_widen = True
+        return super().for_short_blocks()
 
     def _pieces(self, task: Task, panel: Value, start: Value, length: Value) -> Pieces:
         k, [(stored, ahead)] = self.k, super()._pieces(task, panel, start, length)

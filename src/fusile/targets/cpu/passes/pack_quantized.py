@@ -124,15 +124,23 @@ def _less_zero(sums: Instruction, weights: Array, zero: Instruction, centre: int
 
 def _dequantizing_matmul(at: Instruction, op: DequantizingMatMul, plan: Plan) -> Instruction:
     levels, scales, zeros = (x.op.evaluate() for x in at.inputs[1:])
+    per_line, arrays = stored_levels(levels, scales, zeros, op.group)
+    packed = PackedDequantizingMatMul(columns=levels.shape[1], group=op.group, per_line=per_line, **plan.attributes)
+    return packed(at.inputs[0], *(Literal(Pack(plan.microkernel.columns).evaluate(array))() for array in arrays))
+
+
+def stored_levels(levels: Array, scales: Array, zeros: Array, group: int) -> tuple[int, list[Array]]:
+    """The rows that a line holds, and the operands of `PackedDequantizingMatMul` but for their panels."""
     low, high = int(levels.min()), int(levels.max())
     centre_fits = max(high - int(zeros.min()), int(zeros.max()) - low) <= np.iinfo(INT8).max
     per_line = (
-        NIBBLES if high - low <= _NIBBLE and centre_fits and op.group % NIBBLES == len(levels) % NIBBLES == 0 else 1
+        NIBBLES if high - low <= _NIBBLE and centre_fits and group % NIBBLES == levels.shape[-2] % NIBBLES == 0 else 1
     )
     if per_line == NIBBLES:
         nibbles = levels - levels.dtype.type(low)
         stored = reduce(
-            np.bitwise_or, (nibbles[row::NIBBLES].astype(INT32) << shift for row, shift in enumerate(NIBBLE_SHIFTS))
+            np.bitwise_or,
+            (nibbles[..., row::NIBBLES, :].astype(INT32) << shift for row, shift in enumerate(NIBBLE_SHIFTS)),
         )
         zeros = zeros - low
     else:
@@ -141,5 +149,4 @@ def _dequantizing_matmul(at: Instruction, op: DequantizingMatMul, plan: Plan) ->
     arrays = [stored, scales]
     if zeros.any():
         arrays.append(zeros.astype(INT8 if np.array_equal(zeros.astype(INT8), zeros) else INT16))
-    packed = PackedDequantizingMatMul(columns=levels.shape[1], group=op.group, per_line=per_line, **plan.attributes)
-    return packed(at.inputs[0], *(Literal(Pack(plan.microkernel.columns).evaluate(array))() for array in arrays))
+    return per_line, arrays

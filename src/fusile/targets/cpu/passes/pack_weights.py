@@ -57,7 +57,7 @@ def pack_weights(
         if not ((result := packed.pop((matrix, op, rounded), None)) and result.module):
             result = op(matrix)
             if (data := _known(matrix)) is not None:
-                result = Literal(op.evaluate(data if op.pairs else _stored(data, isa, rounded)))()
+                result = Literal(op.evaluate(data if op.pairs else stored_weights(data, isa, rounded)))()
         if len(matrix.readers) > 1:  # after its last reader, the original may be freed
             packed[matrix, op, rounded] = result
         return result
@@ -144,7 +144,7 @@ def _known(at: Instruction) -> Array | None:
     return data
 
 
-def _stored(weights: Array, isa: Isa, rounded: DType | None) -> Array:
+def stored_weights(weights: Array, isa: Isa, rounded: DType | None) -> Array:
     """Weights that are 16-bit values, or are `rounded` to some, are stored as such: half the memory traffic."""
     if weights.dtype != FLOAT32:
         return weights

@@ -15,6 +15,7 @@ from fusile.targets.cpu.kernels.writing import has_kernel
 from fusile.targets.cpu.passes.fuse_attention import fuse_attention
 from fusile.targets.cpu.passes.fuse_scans import fuse_scans
 from fusile.targets.cpu.passes.keep_buffers import compile_singly, copy_overwritten_inputs
+from fusile.targets.cpu.passes.pack_experts import pack_experts
 from fusile.targets.cpu.passes.pack_forests import pack_forests
 from fusile.targets.cpu.passes.pack_quantized import pack_quantized
 from fusile.targets.cpu.passes.pack_weights import pack_weights, widen_sums
@@ -27,6 +28,7 @@ MEMORY = passes.AllocationModel(has_kernel=gets_buffer(has_kernel, NATIVE_TYPES)
 
 def _kernel_passes(options: Options, isa: Isa, threads: int, choose: Planner) -> list[Pass]:
     return [
+        partial(pack_experts, isa=isa, threads=threads),
         widen_sums,
         fold_quantization,
         round_to_bytes,
