@@ -9,6 +9,7 @@ from fusile.api import build_engine, open_source
 from fusile.ir.dims import value_of
 from fusile.ir.dtypes import is_float
 from fusile.ir.validate import validate
+from fusile.ops.memory import unwrapped
 from fusile.passes.rewriting import Rule, rewrite
 from fusile.targets import Options, cpu, find_target
 from fusile.targets.cpu.codegen.isa import host_isa
@@ -48,6 +49,13 @@ def compile_for(source, isa=None, threads=2, target_type=cpu.Target, **options):
 
 def compile_for_gpu(source, shapes=None, **options):
     return build_engine(open_source(source), find_target("gpu", Options(validate=True, **options)), shapes)
+
+
+def launched(engine, feeds):
+    """The operator of each kernel that a call runs."""
+    events = []
+    engine._trace(feeds, events.append)
+    return [unwrapped(event.instruction.op).name for event in events]
 
 
 def assert_rewrites(step, before, after):

@@ -4,11 +4,10 @@ import pytest
 
 from fusile.api import build_engine, open_source
 from fusile.ir.evaluate import evaluate
-from fusile.ops.memory import unwrapped
 from fusile.targets import Options, cpu
 from tests.onnx_import.test_recurrent import Layer
 from tests.oracle import assert_same, run_onnxruntime
-from tests.programs import compile_for, program, random_feeds
+from tests.programs import compile_for, launched, program, random_feeds
 
 SCAN = """body(state: f32[g, n, w], x: f32[g, n, w], matrix: f32[g, w, w]):
     {}
@@ -18,12 +17,6 @@ main(start: f32[g, n, w], xs: f32[t, g, n, w], matrix: f32[g, w, w]):
     both = scan(start, none, xs, matrix, body=body, carried=1, stacked=1,
         result=TupleShape(f32[g, n, w], f32[t, g, n, {width}]))
     return element(both, index=0), element(both, index=1)"""
-
-
-def launched(engine, feeds):
-    events = []
-    engine._trace(feeds, events.append)
-    return [unwrapped(event.instruction.op).name for event in events]
 
 
 @pytest.mark.parametrize(

@@ -2,15 +2,20 @@
 
 from dataclasses import replace
 
+from fusile.ir.dims import product
 from fusile.ir.module import Instruction, Module
+from fusile.ops.indexing import Concat
 from fusile.ops.matmul import MatMul
 from fusile.ops.pointwise import Layout, Pointwise
 from fusile.ops.roi import RoiAlign
-from fusile.ops.views import Reshape, Transpose
+from fusile.ops.views import Reshape, Slice, Transpose
 from fusile.ops.window import Windowed, channels_last
 from fusile.passes.forget_buffers import forget_sharing
 from fusile.passes.rewriting import rewrite, rule
 from fusile.passes.runner import takes_module
+
+_KEEPING_LAYOUT = Pointwise | Concat | Slice
+_FARTHEST_WINDOW = 8  # instructions
 
 
 def with_channels_last(x: Instruction) -> Instruction:
@@ -46,8 +51,31 @@ def produce_transposed(at: Instruction) -> Instruction | None:
     return None
 
 
+@rule(Reshape)
+def copy_channels_last(at: Instruction) -> Instruction | None:
+    """A reshape that needs a copy, as a resize or a shuffle does, gets one that suits the windows after it."""
+    if at.viewed or at.shape.rank < 3 or at.dims[1] == 1 or not _feeds_windows(at):
+        return None
+    [x] = at.inputs
+    heads = [product(x.dims[:axis]) for axis in range(x.shape.rank + 1)]
+    if at.dims[0] not in heads or at.dims[0] * at.dims[1] not in heads:
+        return None
+    first, end = heads.index(at.dims[0]), heads.index(at.dims[0] * at.dims[1])
+    better = at.op(Layout((*range(first), *range(end, x.shape.rank), *range(first, end)))(x))
+    return better if better.viewed else None
+
+
+def _feeds_windows(at: Instruction) -> bool:
+    frontier = {at}
+    for _ in range(_FARTHEST_WINDOW):
+        if any(isinstance(reader.op, Windowed) and reader.inputs[0] is x for x in frontier for reader in x.readers):
+            return True
+        frontier = {reader for x in frontier for reader in x.readers if isinstance(reader.op, _KEEPING_LAYOUT)}
+    return False
+
+
 @takes_module
 def choose_layouts(module: Module) -> None:
     """States each choice as a `layout` copy, which `fuse` then merges into the producer."""
     forget_sharing(module)
-    rewrite(module, [slide_over_channels_last, sample_channels_last, produce_transposed])
+    rewrite(module, [slide_over_channels_last, sample_channels_last, produce_transposed, copy_channels_last])

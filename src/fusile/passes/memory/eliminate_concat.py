@@ -5,10 +5,11 @@ from itertools import pairwise
 from fusile.ir.builtins import Allocate
 from fusile.ir.dims import Size
 from fusile.ir.module import Instruction, Module, ancestors
+from fusile.ir.shape import Dims
 from fusile.ops.indexing import Concat
 from fusile.ops.memory import Join, Lowered, Written, redirect_result
 from fusile.ops.pointwise import Contiguous
-from fusile.ops.views import Slice
+from fusile.ops.views import Reshape, Slice, Transpose, inverse_order
 from fusile.passes.forget_buffers import forget_overwrites
 from fusile.passes.memory.relayout import tolerates
 from fusile.passes.runner import takes_module
@@ -31,8 +32,9 @@ def eliminate_concat(module: Module) -> None:
         starts = concat.starts([part.shape for part in parts])
         slots[at] = [_slot(buffer, concat.axis, start, end) for start, end in pairwise(starts)]
         for part, slot in zip(parts, slots[at], strict=True):
-            if plan.can_write_into(slot, part):
-                plan.redirect(part, slot)
+            source, target = _before_views(part, slot)
+            if plan.can_write_into(target, source):
+                plan.redirect(source, target)
         module.set_inputs(at, [*parts, buffer])
     for at, concat in concats:
         *parts, buffer = at.inputs
@@ -47,6 +49,23 @@ def _slot(buffer: Instruction, axis: int, start: Size, end: Size) -> Instruction
     if isinstance(op := buffer.op, Slice) and op.axes == (axis,) and not op.steps:
         [buffer], start, end = buffer.inputs, op.starts[0] + start, op.starts[0] + end
     return Slice((axis,), (start,), (end,))(buffer)
+
+
+def _before_views(part: Instruction, slot: Instruction) -> tuple[Instruction, Instruction]:
+    """What a part is a rearrangement of, and the slot with that undone."""
+    while isinstance(op := part.op, Reshape | Transpose) and part.viewed:
+        undo = Transpose(inverse_order(op.order)) if isinstance(op, Transpose) else Reshape(part.viewed.dims)
+        undone = undo(_with_dims(slot, part.dims))
+        if not undone.viewed or undone.guards:
+            break
+        part, slot = part.viewed, undone
+    return part, slot
+
+
+def _with_dims(slot: Instruction, dims: Dims) -> Instruction:
+    """A part may have other formulas for the sizes that a guard makes equal to its slot's."""
+    axes = tuple(axis for axis, dim in enumerate(dims) if dim != slot.dims[axis])
+    return Slice(axes, (0,) * len(axes), tuple(dims[axis] for axis in axes))(slot) if axes else slot
 
 
 def _buffer_of(part: Instruction) -> Instruction:
@@ -74,9 +93,10 @@ class _Plan:
 
     def redirect(self, part: Instruction, slot: Instruction) -> None:
         own = _buffer_of(part)
-        for view in ancestors(slot.inputs[0]):
-            if self.place[view] > self.place[own]:
+        for view in ancestors(slot):
+            if not view.module:
+                self.place[self.module.insert(view, before=own)] = self.place[own]
+            elif self.place[view] > self.place[own]:
                 self.module.move(view, before=own)
                 self.place[view] = self.place[own]
-        self.place[self.module.insert(slot, before=own)] = self.place[own]
         redirect_result(part, slot)
