@@ -58,6 +58,19 @@ def test_random_arithmetic(reader):
     assert compared > 12
 
 
+def test_a_size_keeps_its_name_in_a_variant_that_knows_the_one_before_it():
+    nodes = """n = Shape<start=1>(x) far = Add(n, c4294967296) narrow = Cast<to=6>(far) start = Cast<to=7>(narrow)
+        part = Slice(x, start, k, c1) y = Squeeze(part)"""
+    model = parse_model(f"g (float[R, C] x, int64[1] k) => (y) {{ {nodes} }}", weights=NUMBERS)
+    assert_agrees(model, "ref", {"x": np.ones((4, 6), np.float32), "k": np.int64([2])})
+
+
+def test_a_computed_minus_one_takes_the_rest_in_reshape():
+    nodes = "n = Shape(x) odd = Mod(n, c2) rest = Sub(odd, c2) s = Concat<axis=0>(c3, rest) y = Reshape(x, s)"
+    model = parse_model(f"g (float[N] x) => (y) {{ {nodes} }}", weights=NUMBERS)
+    assert_agrees(model, "ref", {"x": np.ones(9, np.float32)}, {"x": np.ones(15, np.float32)})
+
+
 @pytest.mark.parametrize("scale", [0.7, 0.1, 1 / 3, 0.3, 1.1, 2 / 7, 1.5, 0.99999994, 1.9999999, 41 / 47])
 def test_resize_floors_the_float32_product(scale):
     model = parse_model('g (float[N] x) => (y) { y = Resize(x, "", scales) }', weights={"scales": np.float32([scale])})

@@ -38,6 +38,7 @@ class Context:
     origin: Origin
     path: str  # tells this node from all others, and is the same in every variant
     _fresh: list[Dim] = field(default_factory=list, kw_only=True)
+    _numbered: int = field(default=0, kw_only=True)
     _peeks: int = field(default=0, kw_only=True)
 
     @property
@@ -70,8 +71,13 @@ class Context:
 
     def fresh_size(self) -> Dim:
         """A symbol for a size that depends on data. An operator must list it in `binds`."""
-        self._fresh.append(Dim(f"{self.path}#{len(self._fresh)}"))
+        self._fresh.append(self._symbol(self._numbered))
+        self._numbered += 1
         return self._fresh[-1]
+
+    def _symbol(self, number: int, mark: str = "") -> Dim:
+        """A variant pins sizes by name. So a size takes up its number even where it is known, and needs no symbol."""
+        return Dim(f"{self.path}#{number}{mark}")
 
     def declare(self, make: Callable[..., Declared], result: Shape, *operands: Value) -> Value:
         """Applies an operator whose result has this shape. Each unnamed dimension of a tensor gets a fresh size."""
@@ -109,12 +115,13 @@ class Context:
 
     def _abbreviate(self, value: Value) -> Value:
         """`value`, with a symbol of its own for each size whose formula has grown unwieldy."""
+        first, self._numbered = self._numbered, self._numbered + len(value.dims)
         if not (long := list(filter(is_unwieldy, value.dims))):
             return value
         named = self.workspace.read_sizes
-        for dim in long:
-            if dim not in named:
-                named[dim] = (self._read_length(from_sizes(dim), self.fresh_size()),)
+        for number, dim in enumerate(value.dims, first):
+            if dim in long and dim not in named:
+                named[dim] = (self._read_length(from_sizes(dim), self._symbol(number)),)
         return value.reshape(*(named[dim][0] if dim in long else dim for dim in value.dims))
 
     def constant(self, value: Value) -> Array:
@@ -135,41 +142,48 @@ class Context:
     def sizes(self, value: Value) -> Dims:
         """The integers in `value`. Those that depend on data become symbols, which the run reads."""
         if value.sizes is not None:
-            return tuple(value.sizes.flat)
-        if value.data is not None:
-            return tuple(map(int, value.data.flat))
-        return self._sizes_in(value.instruction)
+            sizes = tuple(value.sizes.flat)
+        elif value.data is not None:
+            sizes = tuple(map(int, value.data.flat))
+        else:
+            sizes = self._sizes_in(value.instruction, self._numbered)
+        self._numbered += len(sizes)
+        return sizes
 
-    def _sizes_in(self, instruction: Instruction) -> Dims:
+    def _sizes_in(self, instruction: Instruction, first: int) -> Dims:
         """In `x[i : i + 1]`, the length is a plain 1 only if both ends share a symbol."""
         source, steps = _unshifted(instruction)
-        sizes = self._sizes_at_source(source)
+        sizes = self._sizes_at_source(source, first)
         for shift, dtype in steps:
             sizes = tuple(_wrapped(size + shift, dtype) for size in sizes)
             if not self.guess(*range_guards(sizes, dtype)):
-                return self._sizes_at_source(instruction)
+                return self._sizes_at_source(instruction, first, mark="'")
         return sizes
 
-    def _sizes_at_source(self, instruction: Instruction) -> Dims:
+    def _sizes_at_source(self, instruction: Instruction, first: int, mark: str = "") -> Dims:
         match instruction:
             case Instruction(Literal(data)):
                 return tuple(map(int, data.flat))
             case Instruction(Sizes(values)):
                 return values
             case Instruction(Concat(0), parts):
-                return tuple(size for part in parts for size in self._sizes_in(part))
+                sizes: Dims = ()
+                for part in parts:
+                    sizes += self._sizes_in(part, first + len(sizes))
+                return sizes
         if (key := _computation(instruction)) not in self.workspace.read_sizes:
-            self.workspace.read_sizes[key] = self._deduced_or_read(Value(instruction))
+            self.workspace.read_sizes[key] = self._deduced_or_read(Value(instruction), first, mark)
         return self.workspace.read_sizes[key]
 
-    def _deduced_or_read(self, value: Value) -> Dims:
+    def _deduced_or_read(self, value: Value, first: int, mark: str) -> Dims:
         count = value.shape.elements
         if not isinstance(count, int):
             count = int(self.constant(from_sizes(count)))
         self.workspace.attempt.imported.add(count)  # each may be read by an instruction of its own
         flat = value.reshape(count).astype(INT64)
         if (deduced := deduce_sizes(flat.instruction)) is None:
-            return tuple(self._read(flat.slice(0, at, at + 1).reshape(), self.fresh_size()) for at in range(count))
+            scalars = (flat.slice(0, at, at + 1).reshape() for at in range(count))
+            return tuple(self._read(x, self._symbol(number, mark)) for number, x in enumerate(scalars, first))
         sizes, guards = deduced
         for guard in guards:
             self.assume(guard)

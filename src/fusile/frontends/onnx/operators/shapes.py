@@ -6,7 +6,7 @@ from fusile.builder import shapes
 from fusile.builder.value import Value
 from fusile.frontends.onnx.registry import Ints, Sizes, imports
 from fusile.frontends.onnx.site import Site
-from fusile.ir.dims import Size, exact_quotient, maximum, minimum, product
+from fusile.ir.dims import Size, at_most, exact_quotient, maximum, minimum, product
 from fusile.ir.guards import Guard
 
 imports("DepthToSpace")(shapes.depth_to_space)
@@ -20,13 +20,21 @@ def identity(x: Value) -> Value:
 
 @imports("Reshape")
 def reshape(site: Site, x: Value, shape: Sizes, *, allowzero: int = 0) -> Value:
-    dims = list(shape)
+    dims = [_unless_negative(site, size) for size in shape]
     if not allowzero:
-        dims[: x.rank] = map(partial(_unless_zero, site), shape, x.dims)
+        dims[: x.rank] = map(partial(_unless_zero, site), dims, x.dims)
     if -1 in dims and 0 in dims and 0 in x.dims:  # any size would fit; this is the one that symbols would give
         dims[dims.index(-1)] = product(filter(None, x.dims)) // -product(filter(None, dims))
     shapes.assume_lengths(site, [dim for dim in dims if dim != -1])
     return x.reshape(*dims)
+
+
+def _unless_negative(site: Site, wanted: Size) -> Size:
+    """A formula that is always negative can only mean -1."""
+    if isinstance(wanted, int) or not at_most(wanted, -1):
+        return wanted
+    site.assume(Guard(wanted, "==", -1, "a size cannot be {}"))
+    return -1
 
 
 def _unless_zero(site: Site, wanted: Size, present: Size) -> Size:
