@@ -18,6 +18,7 @@ from fusile.targets.cpu.codegen.function import Function
 from fusile.targets.cpu.codegen.isa import host_isa
 from fusile.targets.cpu.codegen.jit import Library, objects_of
 from fusile.targets.cpu.runtime import sequencing
+from fusile.targets.cpu.runtime import frame as words
 from fusile.targets.cpu.runtime.arithmetic import Arithmetic
 from fusile.tools.bisect import first_wrong_step
 from fusile.tools.perf import trace_kernels
@@ -124,13 +125,17 @@ def test_machine_code_computes_sizes_as_python_does():
     rng, names = random.Random(0), "abc"
     formulas = [random_formula(rng, list(map(Dim, names)), 4) for _ in range(150)]
     k = Function(host_isa())
-    given, results = k.pointer_parameter(INT64), k.pointer_parameter(INT64)
-    arithmetic = Arithmetic(k, lambda name: given[names.index(name)])
+    frame, results, table = k.pointer_parameter(INT64), k.pointer_parameter(INT64), []
+    slots = {name: words.REGIONS + at for at, name in enumerate(names)}
+    arithmetic = Arithmetic(frame, table, lambda key: slots.setdefault(key, words.REGIONS + len(slots)), slots.get)
     for place, formula in enumerate(formulas):
         results[place] = arithmetic(formula)
     library = Library(objects_of([code := k.code()], host_isa()))
+    rows = np.array(table, INT64)
     for _ in range(40):
         sizes = {name: rng.choice([0, 1, rng.randrange(40)]) for name in names}
-        arrays = (ctypes.c_int64 * 3)(*sizes.values()), (ctypes.c_int64 * len(formulas))()
-        library.function(code.name, 2)(*map(ctypes.addressof, arrays))
+        given = [0] * words.REGIONS + [key if isinstance(key, int) else sizes.get(key, 0) for key in slots]
+        arrays = np.array(given, INT64), np.zeros(len(formulas), INT64)
+        arrays[0][words.TABLE] = rows.ctypes.data
+        library.function(code.name, 2)(*(array.ctypes.data for array in arrays))
         assert list(arrays[1]) == [value_of(formula, sizes) for formula in formulas]

@@ -15,7 +15,7 @@ RESUME = 2  # where it goes on; 0 is the start
 CURSOR = 3  # the table's next row
 DEADLINE = 4  # of the next pause, in milliseconds; 0 until a loop has set it
 
-TABLE = LINE  # the address of the launches
+TABLE = LINE  # the address of the launches and the arithmetic
 POOL = LINE + 1
 SEATS = LINE + 2  # the address of a line for each thread
 THREADS = LINE + 3

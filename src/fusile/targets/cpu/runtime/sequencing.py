@@ -1,7 +1,7 @@
 """A schedule as one native function, `status run(frame)`.
 
 Launches are rows of a table, since calls to hundreds of kernels would be slow to compile. A row names slots of the
-frame, and the function computes their formulas. It returns for a host call, and now and then within a loop so that
+frame, which hold the values of its formulas. It returns for a host call, and now and then within a loop so that
 Python sees Ctrl-C. As all state is in the frame, the next call simply jumps to where it left off.
 """
 
@@ -102,7 +102,7 @@ class _Writer:
 
     def _forget(self) -> None:
         """Wherever paths meet, or a symbol has changed."""
-        self.sizes = Arithmetic(self.k, lambda name: self.frame[self._symbol(name)])
+        self.sizes = Arithmetic(self.frame, self.table, self._slot, self._symbol)
 
     def _bind(self, name: str, value: Value) -> None:
         self.frame[self._symbol(name)] = value
@@ -197,24 +197,21 @@ class _Writer:
                 self._leave(step, Status.PAUSED)
 
     def _launch(self, run: Sequence[Launch]) -> None:
-        k, frame, start = self.k, self.frame, len(self.table)
-        formulas: dict[Expr, int] = {}
+        k, frame, rows = self.k, self.frame, list[int]()
 
         def slot(size: Size) -> int:
-            return formulas.setdefault(size, self._slot(size)) if isinstance(size, Expr) else self._slot(int(size))
+            return self.sizes.measured_slot(size) if isinstance(size, Expr) else self._slot(int(size))
 
         kernels = list(map(self.kernel_of, run))
         for step, kernel in zip(run, kernels, strict=True):
             address = self.kernels.setdefault(kernel.code.name, self._slot(kernel.code.name))
             tensors = (word for _, (region, offset) in step.tensors for word in (region_word(region), slot(offset)))
             row = [self.numbers[id(step)], address, slot(kernel.tasks), *tensors, *map(slot, kernel.sizes)]
-            self.table += [1 + len(row), *row]
-        for formula, place in formulas.items():
-            frame[place] = self.sizes.measure(formula)
-        share = k.index(0)
-        for size in dict.fromkeys(kernel.scratch_bytes for kernel in kernels):
-            share = share.at_least(self.sizes.measure(ceil_divide(size, _PAGE) * _PAGE))
-        self._checked(run[0])
+            rows += [1 + len(row), *row]
+        scratches = dict.fromkeys(kernel.scratch_bytes for kernel in kernels)
+        [share] = self._checked(run[0], self.sizes.measure(*(ceil_divide(size, _PAGE) * _PAGE for size in scratches)))
+        start = len(self.table)
+        self.table += rows
         with k.when(share > frame[words.SHARE]):
             scratch = share.at_most(frame[words.ROOM]) * frame[words.THREADS]
             self._reserve(run[0], words.SCRATCH, scratch, k.index(0))
