@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
 from fusile.errors import FusileError
+from fusile.ir.control_op import ControlOp
 from fusile.ir.module import Module
-from fusile.ir.op import ControlOp
 from fusile.ir.program import Program
 from fusile.ops.cache import Append
 from fusile.ops.custom import Custom

@@ -1,6 +1,5 @@
 """A whole model, loops included, is one native call."""
 
-import ctypes
 import random
 import sys
 
@@ -17,8 +16,8 @@ from fusile.runtime.schedule import Launch, Transport, walk
 from fusile.targets.cpu.codegen.function import Function
 from fusile.targets.cpu.codegen.isa import host_isa
 from fusile.targets.cpu.codegen.jit import Library, objects_of
-from fusile.targets.cpu.runtime import sequencing
 from fusile.targets.cpu.runtime import frame as words
+from fusile.targets.cpu.runtime import sequencing
 from fusile.targets.cpu.runtime.arithmetic import Arithmetic
 from fusile.tools.bisect import first_wrong_step
 from fusile.tools.perf import trace_kernels

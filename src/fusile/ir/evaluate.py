@@ -8,11 +8,12 @@ import numpy as np
 from fusile.errors import FusileError, OperandError
 from fusile.ir.builtins import Buffer, Element, Literal, Parameter, Place, Return
 from fusile.ir.capacity import bytes_at, check_memory
+from fusile.ir.control_op import Call, ControlOp
 from fusile.ir.dims import Dim, value_of
 from fusile.ir.guards import Guard, WrongGuess
 from fusile.ir.inputs import TensorInfo, bind_sizes, paired_dims
 from fusile.ir.module import Instruction, Module, ancestors
-from fusile.ir.op import Call, ControlOp, Transfer
+from fusile.ir.op import Transfer
 from fusile.ir.shape import CompoundShape, Shape
 
 Observer = Callable[[Instruction, Any, Mapping[str, int]], None]  # also gets the symbols known so far

@@ -1,125 +1,23 @@
-"""Instructions, and the module that orders and edits them."""
+"""The module, which orders and edits instructions."""
 
 from __future__ import annotations
 
-import inspect
-import weakref
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from fusile.errors import FusileError
 from fusile.ir.builtins import Allocate, Literal, Parameter, Return
-from fusile.ir.capacity import check_addressable
 from fusile.ir.dims import Size, Symbol
-from fusile.ir.dtypes import DType
 from fusile.ir.guards import Guard
-from fusile.ir.op import Op, Wrapper
-from fusile.ir.shape import Dims, Shape, TupleShape
+from fusile.ir.op import Instruction, Op, Origin, is_undecided
+from fusile.ir.printer import format_module
+from fusile.ir.shape import Shape
 
-
-class Origin(NamedTuple):
-    """A node of the user's model."""
-
-    kind: str
-    name: str
-
-    def __str__(self) -> str:
-        return f"{self.kind} node {self.name!r}"
-
-
-class Instruction:
-    """An operator applied to the results of other instructions. It also stands for its own result.
-
-    A new instruction belongs to no module, so a rewrite can build a candidate without any effect.
-    """
-
-    __match_args__ = ("op", "inputs")
-    __slots__ = ("_module", "_next", "_previous", "guards", "inputs", "op", "origins", "readers", "shape")
-    _next: Instruction
-    _previous: Instruction
-
-    def __init__(self, op: Op, inputs: Iterable[Instruction] = ()) -> None:
-        self.inputs = tuple(inputs)
-        shapes = self.input_shapes
-        try:
-            self.op = op.normalized(*shapes)
-            self.shape = self.op.infer(*shapes)
-        except TypeError:
-            _check_operand_count(op, shapes)
-            raise
-        check_addressable(self.shape)
-        self.guards = [guard for guard in self.op.requires(*shapes) if _undecided(guard)]
-        self.readers: dict[Instruction, None] = {}  # an ordered set
-        self.origins: tuple[Origin, ...] = ()
-        self.module = None
-
-    @property
-    def module(self) -> Module | None:
-        """A weak link, so that a module goes when its owner does."""
-        return self._module() if self._module else None
-
-    @module.setter
-    def module(self, module: Module | None) -> None:
-        self._module: weakref.ref[Module] | None = None if module is None else weakref.ref(module)
-
-    @property
-    def input_shapes(self) -> list[Shape]:
-        return [operand.shape for operand in self.inputs]
-
-    @property
-    def result_shapes(self) -> tuple[Shape, ...]:
-        """Of each tensor that a kernel for it writes."""
-        return self.shape.parts if isinstance(self.shape, TupleShape) and self.op.result_count > 1 else (self.shape,)
-
-    @property
-    def dims(self) -> Dims:
-        return self.shape.dims
-
-    @property
-    def dtype(self) -> DType:
-        return self.shape.dtype
-
-    @property
-    def viewed(self) -> Instruction | None:
-        """The operand that this instruction is a view of."""
-        index = self.op.view_of(*self.input_shapes)
-        return None if index is None else self.inputs[index]
-
-    @property
-    def aliased(self) -> Instruction | None:
-        """The operand whose memory holds this instruction's result, as a view or by being overwritten."""
-        return self.viewed if self.op.writes_into is None else self.inputs[self.op.writes_into]
-
-    def reading(self, *inputs: Instruction, op: Op | None = None) -> Instruction:
-        """A new instruction with these origins, on other operands or with another operator."""
-        twin = Instruction(op or self.op, inputs)
-        twin.origins = self.origins
-        return twin
-
-    def describe(self) -> str:
-        """What an error message calls this instruction."""
-        return str(self.origins[0]) if self.origins else (self.op.op if isinstance(self.op, Wrapper) else self.op).name
-
-    def __repr__(self) -> str:
-        return f"<{self.op.name}: {self.shape}>"
-
-
-def _check_operand_count(op: Op, shapes: Sequence[Shape]) -> None:
-    try:
-        inspect.signature(op.infer).bind(*shapes)
-    except TypeError as error:
-        raise FusileError(f"it cannot take {len(shapes)} operands: {error}") from None
-
-
-def _undecided(guard: Guard) -> bool:
-    verdict = guard.verdict()
-    if verdict is False:
-        raise FusileError(guard.explain().rstrip("."))
-    return verdict is None
+__all__ = ["Instruction", "Module", "Origin", "ancestors"]
 
 
 class Module:
@@ -198,7 +96,7 @@ class Module:
             parameter.op = Parameter(name, parameter.shape, donated=name in names)
 
     def assume(self, guard: Guard) -> None:
-        if _undecided(guard):
+        if is_undecided(guard):
             self.guards.setdefault(guard)
 
     @property
@@ -360,8 +258,6 @@ class Module:
         return hash(self._structure())
 
     def __str__(self) -> str:
-        from fusile.ir.printer import format_module
-
         return format_module(self)
 
 

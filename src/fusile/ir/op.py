@@ -1,25 +1,24 @@
-"""The base of all operators."""
+"""The base of all operators, and the instruction that calling one makes."""
 
 from __future__ import annotations
 
 import dataclasses
+import inspect
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
-from typing import TYPE_CHECKING, Any, ClassVar, Self, get_type_hints
+from typing import Any, ClassVar, NamedTuple, Protocol, Self, get_type_hints, runtime_checkable
 
 from fusile.errors import FusileError
 from fusile.ir.attributes import check_attribute
+from fusile.ir.capacity import check_addressable
 from fusile.ir.dims import Dim, Expr, Size, Symbol, substitute
+from fusile.ir.dtypes import DType
 from fusile.ir.guards import Guard
 from fusile.ir.lazy import cached_property
 from fusile.ir.region import Region
-from fusile.ir.shape import Shape
-
-if TYPE_CHECKING:
-    from fusile.ir.module import Instruction, Module
-
-Call = Callable[["Module", Sequence[Any]], list[Any]]
+from fusile.ir.shape import Dims, Shape, TupleShape
 
 FACTORIES: dict[str, Callable[..., Op]] = {}  # of the operators that have been imported so far
 CATALOGUES: list[Callable[[], None]] = []  # each imports more
@@ -52,8 +51,6 @@ class Op:
 
     def __call__(self, *inputs: Instruction) -> Instruction:
         """An instruction that belongs to no module yet."""
-        from fusile.ir.module import Instruction
-
         return Instruction(self, inputs)
 
     def infer(self, *inputs: Any, **_: Any) -> Shape:
@@ -158,17 +155,6 @@ class Op:
         return dataclasses.replace(self, **{key: _substituted(old, values) for key, old in self.attributes.items()})
 
 
-class ControlOp(Op):
-    """An operator that runs sub-modules. Each target supplies its own way to call one."""
-
-    @property
-    def modules(self) -> tuple[Module, ...]:
-        raise NotImplementedError
-
-    def execute(self, call: Call, *inputs: Any, **_: Any) -> Any:
-        raise NotImplementedError
-
-
 class Transfer(Op):
     """An operator whose result is its first operand, in another memory."""
 
@@ -192,6 +178,118 @@ class Wrapper(Op):
     @property
     def result_count(self) -> int:
         return self.op.result_count
+
+
+class Origin(NamedTuple):
+    """A node of the user's model."""
+
+    kind: str
+    name: str
+
+    def __str__(self) -> str:
+        return f"{self.kind} node {self.name!r}"
+
+
+@runtime_checkable
+class Listing(Protocol):
+    """A module, as far as those that do not edit it know it."""
+
+    parameters: dict[str, Instruction]
+
+    @property
+    def explicit_guards(self) -> list[Guard]: ...
+    def __iter__(self) -> Iterator[Instruction]: ...
+
+
+class Instruction:
+    """An operator applied to the results of other instructions. It also stands for its own result.
+
+    A new instruction belongs to no module, so a rewrite can build a candidate without any effect.
+    """
+
+    __match_args__ = ("op", "inputs")
+    __slots__ = ("_module", "_next", "_previous", "guards", "inputs", "op", "origins", "readers", "shape")
+    _next: Instruction
+    _previous: Instruction
+
+    def __init__(self, op: Op, inputs: Iterable[Instruction] = ()) -> None:
+        self.inputs = tuple(inputs)
+        shapes = self.input_shapes
+        try:
+            self.op = op.normalized(*shapes)
+            self.shape = self.op.infer(*shapes)
+        except TypeError:
+            _check_operand_count(op, shapes)
+            raise
+        check_addressable(self.shape)
+        self.guards = [guard for guard in self.op.requires(*shapes) if is_undecided(guard)]
+        self.readers: dict[Instruction, None] = {}  # an ordered set
+        self.origins: tuple[Origin, ...] = ()
+        self.module = None
+
+    @property
+    def module(self) -> Listing | None:
+        """A weak link, so that a module goes when its owner does."""
+        return self._module() if self._module else None
+
+    @module.setter
+    def module(self, module: Listing | None) -> None:
+        self._module: weakref.ref[Listing] | None = None if module is None else weakref.ref(module)
+
+    @property
+    def input_shapes(self) -> list[Shape]:
+        return [operand.shape for operand in self.inputs]
+
+    @property
+    def result_shapes(self) -> tuple[Shape, ...]:
+        """Of each tensor that a kernel for it writes."""
+        return self.shape.parts if isinstance(self.shape, TupleShape) and self.op.result_count > 1 else (self.shape,)
+
+    @property
+    def dims(self) -> Dims:
+        return self.shape.dims
+
+    @property
+    def dtype(self) -> DType:
+        return self.shape.dtype
+
+    @property
+    def viewed(self) -> Instruction | None:
+        """The operand that this instruction is a view of."""
+        index = self.op.view_of(*self.input_shapes)
+        return None if index is None else self.inputs[index]
+
+    @property
+    def aliased(self) -> Instruction | None:
+        """The operand whose memory holds this instruction's result, as a view or by being overwritten."""
+        return self.viewed if self.op.writes_into is None else self.inputs[self.op.writes_into]
+
+    def reading(self, *inputs: Instruction, op: Op | None = None) -> Instruction:
+        """A new instruction with these origins, on other operands or with another operator."""
+        twin = Instruction(op or self.op, inputs)
+        twin.origins = self.origins
+        return twin
+
+    def describe(self) -> str:
+        """What an error message calls this instruction."""
+        return str(self.origins[0]) if self.origins else (self.op.op if isinstance(self.op, Wrapper) else self.op).name
+
+    def __repr__(self) -> str:
+        return f"<{self.op.name}: {self.shape}>"
+
+
+def _check_operand_count(op: Op, shapes: Sequence[Shape]) -> None:
+    try:
+        inspect.signature(op.infer).bind(*shapes)
+    except TypeError as error:
+        raise FusileError(f"it cannot take {len(shapes)} operands: {error}") from None
+
+
+def is_undecided(guard: Guard) -> bool:
+    verdict = guard.verdict()
+    if verdict is False:
+        raise FusileError(guard.explain().rstrip("."))
+    return verdict is None
 
 
 def leaves(value: Any) -> Iterator[Any]:

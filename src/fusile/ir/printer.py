@@ -10,15 +10,14 @@ from fusile.ir.builtins import Literal, Parameter, Return
 from fusile.ir.dims import Expr, Size, Symbol, format_size
 from fusile.ir.dtypes import STRING, Array, is_float, short_name
 from fusile.ir.inputs import UnrankedShape
-from fusile.ir.module import Instruction, Module
-from fusile.ir.op import Op, Wrapper
+from fusile.ir.op import Instruction, Listing, Op, Wrapper
 from fusile.ir.shape import CompoundShape, Shape
 
 _SPELLED_OUT = 16  # elements; a larger literal is base64, or left out
 _RESERVED = frozenset({"main", "min", "max", "inf", "nan", "assume", "Dim", "op", "dtype"})
 
 
-def format_module(module: Module, *, full: bool = False, comments: bool = True) -> str:
+def format_module(module: Listing, *, full: bool = False, comments: bool = True) -> str:
     """With `full` the text keeps every literal, so that it parses into an equal module."""
     printer = _Printer(full, comments)
     printer.module(module, "main")
@@ -35,9 +34,9 @@ class _Printer:
         self.declarations: list[str] = []
         self.blocks: list[str] = []
         self.symbols: dict[Symbol, str] = {}
-        self.modules: dict[Module, str] = {}
+        self.modules: dict[Listing, str] = {}
 
-    def module(self, module: Module, title: str) -> None:
+    def module(self, module: Listing, title: str) -> None:
         names = {at: label for label, at in module.parameters.items() if _is_plain(label)}
         taken = set(names.values())
         numbered = (name for number in range(len(taken) + len(list(module))) if (name := f"v{number}") not in taken)
@@ -95,7 +94,7 @@ class _Printer:
                 return f"[{', '.join(map(self.value, value))}]"
             case Literal():
                 return f"literal({self.value(value.data)})"
-            case Module():
+            case Listing():
                 if value not in self.modules:
                     self.module(value, self.modules.setdefault(value, f"body{len(self.modules)}"))
                 return self.modules[value]

@@ -9,11 +9,12 @@ import numpy as np
 
 from fusile.errors import FusileError, OperandError
 from fusile.ir.builtins import Parameter
+from fusile.ir.control_op import Call, ControlOp
 from fusile.ir.dims import Size
 from fusile.ir.dtypes import INT64, Array
 from fusile.ir.guards import Guard, WrongGuess
 from fusile.ir.module import Instruction, Module
-from fusile.ir.op import Call, ControlOp, Op
+from fusile.ir.op import Op
 from fusile.ir.shape import Shape
 from fusile.ops.declared import Declared
 

@@ -9,7 +9,7 @@ from fusile.ir.dims import Size
 from fusile.ir.dtypes import Array
 from fusile.ir.evaluate import read_only
 from fusile.ir.guards import Guard
-from fusile.ir.module import Instruction
+from fusile.ir.module import Instruction, Module
 from fusile.ir.op import Op, Transfer, Wrapper
 from fusile.ir.region import Region
 from fusile.ir.shape import Shape, TupleShape
@@ -179,7 +179,7 @@ def results_of(at: Instruction) -> Sequence[Instruction]:
 def redirect_result(value: Instruction, buffer: Instruction) -> None:
     """Has the kernel behind a lowered or `written` value put it into another buffer, whose layout then rules."""
     module = value.module
-    assert module
+    assert isinstance(module, Module)
     if isinstance(value.op, Written):
         own, kernel = value.inputs
         place = value.op.index - kernel.op.result_count

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from fusile.ir.control_op import ControlOp
 from fusile.ir.evaluate import check_guards
 from fusile.ir.inputs import TensorInfo, bind_sizes
 from fusile.ir.module import Module
-from fusile.ir.op import ControlOp
 from fusile.runtime.executable import BoundCall, Executable
 from fusile.runtime.schedule import Schedule, host_calls
 

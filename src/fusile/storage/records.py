@@ -111,7 +111,7 @@ class _Encoder:
         match value:
             case tuple() if self.lowered and hasattr(value, "_fields"):
                 return "lowered tuple", [type(value).__module__, type(value).__name__, *value]
-            case Instruction() if self.lowered and (module := value.module):
+            case Instruction(module=Module() as module) if self.lowered:
                 if id(module) not in self._places:
                     self._places[id(module)] = {at: index for index, at in enumerate(module)}
                 return "lowered instruction", [module, self._places[id(module)][value]]

@@ -1,7 +1,8 @@
 """Common subexpression elimination."""
 
+from fusile.ir.control_op import ControlOp
 from fusile.ir.module import Instruction, Module
-from fusile.ir.op import ControlOp, Op
+from fusile.ir.op import Op
 from fusile.passes.forget_buffers import forget_sharing
 from fusile.passes.runner import takes_module
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from fusile.errors import printable
 from fusile.ir.builtins import Literal
+from fusile.ir.control_op import ControlOp
 from fusile.ir.module import Instruction, Module
-from fusile.ir.op import ControlOp
 from fusile.ops.matmul import Contraction
 from fusile.tools.quantize.rounding import UINT4
 

@@ -31,7 +31,7 @@ class Variable:
 
     def __init__(self, initial: Value) -> None:
         self._like = initial
-        with initial.function.at_entry():
+        with Function.of(initial).at_entry():
             self._slot = initial.function.emit(f"alloca {initial.type}")
         self.value = initial
 
@@ -50,12 +50,19 @@ class Function:
 
     def __init__(self, isa: Isa) -> None:
         self.isa = isa
+        self.mask: Value | None = None
+        """The lanes that are in range, in the last round of a vector loop."""
         self._parameters: list[Value | Pointer] = []
         self._entry: list[str] = []
         self._lines: list[str] = []
         self._declarations: dict[str, None] = {}
         self._callees: dict[Code, None] = {}
         self._numbers = itertools.count()
+
+    @staticmethod
+    def of(value: Value | Pointer) -> Function:
+        assert isinstance(value.function, Function)
+        return value.function
 
     def integer_parameter(self) -> Value:
         self._parameters.append(value := Value(self, f"%p{len(self._parameters)}", INT64))
@@ -96,6 +103,12 @@ class Function:
     def first_lanes(self, count: Value, lanes: int) -> Value:
         """A mask of the first `count` lanes."""
         return self.lane_numbers(lanes, INT32) < count.at_most(lanes).convert(INT32)
+
+    @contextmanager
+    def masked(self, mask: Value | None) -> Iterator[None]:
+        outer, self.mask = self.mask, mask
+        yield
+        self.mask = outer
 
     def var(self, initial: Operand) -> Variable:
         return Variable(initial if isinstance(initial, Value) else self.index(initial))

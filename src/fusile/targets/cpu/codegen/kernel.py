@@ -34,8 +34,6 @@ class Kernel(Function):
         self.scratch_bytes: Size = 0
         self._shared = False
         self.sizes: dict[Expr, Value] = {}
-        self.mask: Value | None = None
-        """The lanes that are in range, in the last round of a vector loop."""
         with self.at_entry():
             self.tensors = [self._tensor(index, shape) for index, shape in enumerate(shapes)]
 
@@ -108,12 +106,6 @@ class Kernel(Function):
         """A loop for each dimension."""
         with ExitStack() as loops:
             yield [self.index(0) if dim == 1 else loops.enter_context(self.loop(dim)) for dim in dims]
-
-    @contextmanager
-    def masked(self, mask: Value | None) -> Iterator[None]:
-        outer, self.mask = self.mask, mask
-        yield
-        self.mask = outer
 
     def vector_loop(self, length: Size, lanes: int, start: Operand = 0, stop: Operand | None = None) -> Iterator[Lanes]:
         """Covers an axis, or its part from `start` to `stop`, which are multiples of `lanes` or the axis's end.

@@ -3,15 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from fusile.ir.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, INT64, UINT8, DType, as_dtype
-from fusile.targets.cpu.codegen.value import Operand, Value, type_name, type_suffix
-
-if TYPE_CHECKING:
-    from fusile.targets.cpu.codegen.function import Function
+from fusile.targets.cpu.codegen.value import Emitter, Operand, Value, type_name, type_suffix
 
 _UINT16, _UINT32 = as_dtype("uint16"), as_dtype("uint32")
 
@@ -55,7 +51,7 @@ def _opaque(mask: Value) -> Value:
 class Pointer:
     """The address of an element. Adding a vector gives a vector of addresses, which gathers and scatters."""
 
-    function: Function
+    function: Emitter
     text: str
     dtype: DType = UINT8
     lanes: int = 1

@@ -4,16 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TypeAlias
 
 from fusile.ir.dims import Size
 from fusile.ir.dtypes import INT64, DType
 from fusile.ir.shape import Dims, Shape
+from fusile.targets.cpu.codegen.function import Function
 from fusile.targets.cpu.codegen.pointer import Pointer
 from fusile.targets.cpu.codegen.value import Operand, Value, pack
-
-if TYPE_CHECKING:
-    from fusile.targets.cpu.codegen.kernel import Kernel
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,7 +28,7 @@ class Lanes:
 Index: TypeAlias = Operand | Lanes
 
 
-def as_value(k: Kernel, index: Index) -> Value:
+def as_value(k: Function, index: Index) -> Value:
     """The index as numbers to compute with."""
     return index.start + k.lane_numbers(index.count) if isinstance(index, Lanes) else k.index(index)
 
@@ -39,7 +37,7 @@ def as_value(k: Kernel, index: Index) -> Value:
 class Tensor:
     """Vector accesses obey the kernel's present mask. One that is not contiguous gathers or scatters."""
 
-    kernel: Kernel
+    kernel: Function
     pointer: Pointer
     shape: Shape
     roomy: bool = False  # rows have room for a whole last vector, which spares the slow masked stores

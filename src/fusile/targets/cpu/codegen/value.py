@@ -5,15 +5,26 @@ from __future__ import annotations
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 
 from fusile.ir.dims import Expr
 from fusile.ir.dtypes import BFLOAT16, BOOL, FLOAT32, INT32, INT64, DType
+from fusile.targets.cpu.codegen.isa import Isa
 
-if TYPE_CHECKING:
-    from fusile.targets.cpu.codegen.function import Function
+
+class Emitter(Protocol):
+    """What values need of the function that they are in."""
+
+    isa: Isa
+
+    def do(self, instruction: str) -> None: ...
+    def emit(self, instruction: str) -> str: ...
+    def call(self, name: str, operands: Sequence[Any], result: str = ..., align: int | None = ...) -> str: ...
+    def constant(self, number: float, dtype: DType) -> Value: ...
+    def size(self, size: Expr) -> Value: ...
+    def index(self, operand: Operand) -> Value: ...
 
 
 def type_name(dtype: DType, lanes: int = 1) -> str:
@@ -38,7 +49,7 @@ def literal_text(number: float, dtype: DType) -> str:
 
 @dataclass(frozen=True, eq=False)
 class Value:
-    function: Function
+    function: Emitter
     text: str
     dtype: DType
     lanes: int = 1

@@ -14,7 +14,6 @@ from fusile.targets.cpu.codegen.tensor import Lanes, Tensor, merge_axes
 from fusile.targets.cpu.codegen.value import Value
 from fusile.targets.cpu.kernels.epilogue import Epilogue
 from fusile.targets.cpu.kernels.panels import widest_vector
-from fusile.targets.cpu.microkernels.catalogue import microkernel_of
 from fusile.targets.cpu.microkernels.microkernel import UNROLL
 from fusile.targets.cpu.microkernels.routines import Piece, call_strip, is_shallow, row_routine, streams_of, sum_tile
 from fusile.targets.cpu.ops.packed import Blocked
@@ -66,7 +65,7 @@ class BlockedProduct:
     """
 
     def __init__(self, k: Kernel, op: Blocked, result: Epilogue, a: Tensor, b: Tensor, batch_axes: int) -> None:
-        self.k, self.op, self.a, self.b, self.tile = k, op, a, b, microkernel_of(op, k.isa, a.dtype)
+        self.k, self.op, self.a, self.b, self.tile = k, op, a, b, op.microkernel_on(k.isa, a.dtype)
         self.batch, self.columns = b.dims[:batch_axes], result.result.dims[-1]
         row_axes = range(batch_axes, len(result.result.dims) - 1)
         self.depth = product(a.dims[row_axes.stop :])

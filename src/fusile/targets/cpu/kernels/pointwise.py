@@ -19,7 +19,7 @@ from fusile.targets.cpu.ops.packed_quantized import RoundToByte
 
 
 def _natural_power(base: Value, exponent: Value) -> Value:
-    k = base.function
+    k = Function.of(base)
     power, factor, bits = k.var(base.like(1).splat(max(base.lanes, exponent.lanes))), k.var(base), k.var(exponent)
     with k.forever() as leave_if:
         leave_if(~(bits.value > 0).any())

@@ -11,7 +11,6 @@ from fusile.targets.cpu.codegen.value import Operand, Value
 from fusile.targets.cpu.kernels.blocked import Split
 from fusile.targets.cpu.kernels.epilogue import Epilogue
 from fusile.targets.cpu.kernels.registry import kernel
-from fusile.targets.cpu.microkernels.catalogue import microkernel_of
 from fusile.targets.cpu.microkernels.routines import Piece, call_strip, is_shallow, sum_tile
 from fusile.targets.cpu.ops.winograd import WinogradConvolution, transform_input, transform_output
 
@@ -30,7 +29,7 @@ class Winograd:
         self, k: Kernel, op: WinogradConvolution, result: Epilogue, x: Tensor, weights: Tensor, transformed: DType
     ) -> None:
         self.k, self.op, self.result, self.x, self.weights = k, op, result, x, weights
-        self.micro, self.axes = microkernel_of(op, k.isa, transformed), op.axes
+        self.micro, self.axes = op.microkernel_on(k.isa, transformed), op.axes
         batch, _, *self.lengths = result.result.dims
         *others, self.across = (at for at, axis in enumerate(self.axes) if axis.size > 1)
         self.down = others[0] if others else None

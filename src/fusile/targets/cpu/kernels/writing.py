@@ -20,7 +20,7 @@ from fusile.targets.cpu.codegen.pointer import NATIVE_TYPES
 from fusile.targets.cpu.kernels.fused import write_any
 from fusile.targets.cpu.kernels.pointwise import EMITTERS
 from fusile.targets.cpu.kernels.registry import has_writer
-from fusile.targets.cpu.passes.pack_weights import is_depthwise
+from fusile.targets.cpu.ops.packed import is_depthwise
 
 for _family in pkgutil.iter_modules(kernels.__path__):
     importlib.import_module(f"{kernels.__name__}.{_family.name}")

@@ -11,7 +11,6 @@ from fusile.targets.cpu.microkernels.neon_matrix import NeonBf16, NeonI8mm
 from fusile.targets.cpu.microkernels.portable import MultiplyAdd, WidenedBytes
 from fusile.targets.cpu.microkernels.ssse3 import BytePairs, HalfPairs
 from fusile.targets.cpu.microkernels.vnni import Avx512Vnni, AvxVnni
-from fusile.targets.cpu.ops.packed import Tiled
 
 # Of those for the same types, the best comes first.
 KINDS: dict[str, type[Microkernel]] = {
@@ -21,10 +20,6 @@ KINDS: dict[str, type[Microkernel]] = {
         *(Avx512Vnni, AvxVnni, BytePairs, NeonI8mm, NeonDot, WidenedBytes, HalfPairs),
     )
 }
-
-
-def microkernel_of(op: Tiled, isa: Isa, dtype: DType) -> Microkernel:
-    return KINDS[op.microkernel](isa, dtype, *op.tile)
 
 
 @cache

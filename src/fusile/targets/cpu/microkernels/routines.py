@@ -71,7 +71,7 @@ def is_shallow(micro: Microkernel, depth: Size) -> bool:
 
 def sum_tile(micro: Microkernel, piece: Piece, offsets: Sequence[Value], vectors: int) -> list[list[Value]]:
     """The sums for the rows at these offsets, and the panel's first `vectors` vectors."""
-    k, width = piece.a.function, micro.columns
+    k, width = Function.of(piece.a), micro.columns
     depth, fetched = k.index(piece.depth), k.var(0)
     # A small tile keeps several sets of sums, so that it does not wait for each addition.
     wanted = max(_LEAST_SUMS, k.isa.registers // 2) // (len(offsets) * vectors)
@@ -125,7 +125,7 @@ def call_strip(
     if spills := piece.spills:
         operands += [spills.count, spills.offsets, spills.lines]
     routine = strip_routine(micro, piece.panel.dtype, edge or micro.vectors, spills is not None)
-    rows.function.invoke(routine, rows, offsets, sums, adding, *operands)
+    Function.of(rows).invoke(routine, rows, offsets, sums, adding, *operands)
 
 
 @cache
@@ -149,7 +149,7 @@ def strip_routine(micro: Microkernel, stored: DType, vectors: int, with_spills: 
 
 def _store(micro: Microkernel, tile: list[list[Value]], sums: Pointer, adding: Value) -> None:
     """Vectors that an edge leaves out are zero, since stray subnormal numbers would slow the epilogue."""
-    k, lanes = sums.function, micro.lanes
+    k, lanes = Function.of(sums), micro.lanes
     places = [[sums + (row * micro.columns + at) for at in range(0, micro.columns, lanes)] for row in range(len(tile))]
     with k.when(adding):
         for line, totals in zip(places, tile, strict=True):

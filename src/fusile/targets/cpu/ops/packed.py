@@ -6,11 +6,16 @@ import numpy as np
 
 from fusile.ir.dims import Size, all_static, ceil_divide, product, static
 from fusile.ir.dtypes import BFLOAT16, INT32, Array, DType, working_type
+from fusile.ir.module import Instruction
 from fusile.ir.op import Op
 from fusile.ir.shape import Dims, Shape
 from fusile.ops.matmul import Contraction, MatMul
+from fusile.ops.memory import unwrapped
 from fusile.ops.views import inverse_order
 from fusile.ops.window import Convolution, Windowed, channels_last
+from fusile.targets.cpu.codegen.isa import Isa
+from fusile.targets.cpu.microkernels.catalogue import KINDS
+from fusile.targets.cpu.microkernels.microkernel import Microkernel
 
 
 @dataclass(frozen=True)
@@ -79,6 +84,9 @@ class Tiled(Contraction):
 
     microkernel: str
     tile: tuple[int, int]
+
+    def microkernel_on(self, isa: Isa, dtype: DType) -> Microkernel:
+        return KINDS[self.microkernel](isa, dtype, *self.tile)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -156,3 +164,9 @@ class PackedConvolution(Windowed, Blocked, name="packed_convolution"):
 
 def channels_first(rank: int) -> tuple[int, ...]:
     return inverse_order(channels_last(rank))
+
+
+def is_depthwise(at: Instruction) -> bool:
+    """Such a convolution has a kernel as it is."""
+    op = unwrapped(at.op)
+    return isinstance(op, Convolution) and op.is_depthwise(at.inputs[1].shape)

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from math import prod
 
 from fusile.ir.builtins import Element, Literal, Parameter, Return
+from fusile.ir.control_op import ControlOp
 from fusile.ir.dims import product, typical
 from fusile.ir.module import Instruction, Module
-from fusile.ir.op import ControlOp
 from fusile.ir.shape import Dims, Shape, TupleShape
 from fusile.ops.control import Scan
 from fusile.ops.fused import Fused

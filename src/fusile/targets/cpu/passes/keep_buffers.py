@@ -7,8 +7,9 @@ compiled alone, and its result goes where the user has put it.
 from collections.abc import Sequence
 
 from fusile.ir.builtins import Allocate, Element, Literal, Parameter, Return
+from fusile.ir.control_op import ControlOp
 from fusile.ir.module import Instruction, Module
-from fusile.ir.op import ControlOp, Transfer
+from fusile.ir.op import Transfer
 from fusile.ops.cache import Append
 from fusile.ops.fused import Fused
 from fusile.ops.matmul import Anchor

@@ -19,7 +19,7 @@ from fusile.targets.cpu.codegen.isa import Isa
 from fusile.targets.cpu.microkernels.microkernel import WORD
 from fusile.targets.cpu.ops.integer_panels import IntegerPanels
 from fusile.targets.cpu.ops.integer_winograd import IntegerWinograd, transform_weights
-from fusile.targets.cpu.ops.packed import Pack, extended
+from fusile.targets.cpu.ops.packed import Pack, extended, is_depthwise
 from fusile.targets.cpu.ops.packed_quantized import (
     NIBBLE_SHIFTS,
     NIBBLES,
@@ -28,7 +28,7 @@ from fusile.targets.cpu.ops.packed_quantized import (
     PackedIntegerMatMul,
 )
 from fusile.targets.cpu.ops.winograd import tiled_axes
-from fusile.targets.cpu.passes.pack_weights import is_depthwise, padded_pixels
+from fusile.targets.cpu.passes.pack_weights import padded_pixels
 from fusile.targets.cpu.planning.plans import Plan, Planner, likeliest, plans_for
 
 _NIBBLE = 15

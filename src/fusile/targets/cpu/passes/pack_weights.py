@@ -9,7 +9,6 @@ from fusile.ir.evaluate import evaluate_constant
 from fusile.ir.module import Instruction, Module
 from fusile.ops.indexing import Concat
 from fusile.ops.matmul import Anchor, MatMul
-from fusile.ops.memory import unwrapped
 from fusile.ops.pointwise import Convert, Layout, Mul, Pointwise
 from fusile.ops.views import Broadcast, Reshape, Transpose, View, inverse_order
 from fusile.ops.window import Convolution, channels_last
@@ -19,17 +18,12 @@ from fusile.passes.rewriting import rewrite, rule, scalar_value
 from fusile.targets.cpu.codegen.isa import Isa
 from fusile.targets.cpu.codegen.pointer import NATIVE_TYPES
 from fusile.targets.cpu.microkernels.microkernel import Microkernel
-from fusile.targets.cpu.ops.packed import DirectMatMul, Pack, PackedConvolution, PackedMatMul
+from fusile.targets.cpu.ops.packed import DirectMatMul, Pack, PackedConvolution, PackedMatMul, is_depthwise
 from fusile.targets.cpu.ops.winograd import FILTER_TRANSFORMS, WinogradConvolution, transform_weights
 from fusile.targets.cpu.planning.plans import Planner, likeliest, plans_for
 
 _DIRECT_ROWS = 256  # with more, packing once beats packing for each block of rows
 _NARROWED_FROM = 1 << 14  # elements; smaller weights stay in cache anyway
-
-
-def is_depthwise(at: Instruction) -> bool:
-    op = unwrapped(at.op)
-    return isinstance(op, Convolution) and op.is_depthwise(at.inputs[1].shape)
 
 
 @rule(Anchor)

@@ -64,7 +64,7 @@ class Arithmetic:
 
     def _run_waiting(self) -> None:
         if self._waiting:
-            k, start = self._frame.function, len(self._table)
+            k, start = Function.of(self._frame), len(self._table)
             self._table += self._waiting
             self._faults.append(k.invoke(compute_rows(k.isa), self._frame, start, len(self._table)) > 0)
             self._waiting = []
