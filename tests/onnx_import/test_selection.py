@@ -7,6 +7,7 @@ import pytest
 import fusile
 from fusile.ir.parser import parse_module
 from fusile.ir.printer import format_module
+from fusile.ops.selection import UniqueRows
 from tests.oracle import assert_agrees, assert_compiled_once, assert_same, node_model, parse_model
 
 
@@ -198,7 +199,24 @@ def test_compress(target, rng, options):
 @pytest.mark.parametrize("options", [{}, {"sorted": 0}, {"axis": 1}, {"axis": 0, "sorted": 0}])
 def test_unique(target, rng, options):
     calls = [{"x": rng.integers(-1, 1, dims).astype(np.float32)} for dims in [(9, 2), (2, 9), (1, 1)]]
-    assert assert_agrees(node_model("Unique", calls[0], outputs=4, **options), target, *calls).variants == 1
+    assert_general("Unique", target, calls, outputs=4, **options)
+
+
+@pytest.mark.parametrize(("dtype", "axis", "ascending"), [("f4", 0, 0), ("f2", None, 1), ("i8", 0, 1), ("?", None, 0)])
+def test_unique_stays_out_of_python(rng, dtype, axis, ascending):
+    pool = np.array([np.nan, -np.nan, 0, -0.0, np.inf, -1] if "f" in dtype else [0, 1, -(2**63), 2**63 - 1]).astype(
+        dtype
+    )
+    calls = [rng.choice(pool, dims) for dims in [(700, 3), (0, 2), (1, 1), (5, 0), (33, 40), (64, 1)]]
+    options = {"sorted": ascending} | ({} if axis is None else {"axis": axis})
+    engine = fusile.compile(node_model("Unique", {"x": calls[0]}, outputs=4, **options))
+    for x in calls:
+        rows = x.reshape(-1, 1) if axis is None else x
+        expected = UniqueRows(fusile.Dim("groups"), bool(ascending)).evaluate(rows)
+        values, *found = engine.run({"x": x})
+        assert [y.tolist() for y in found] == [y.tolist() for y in expected]
+        assert values.tobytes() == rows[expected[0]].tobytes()
+    assert engine.host_steps == []
 
 
 def test_unique_of_nothing_and_of_strings(target):

@@ -3,16 +3,16 @@
 from fusile.builder.context import Context
 from fusile.builder.padding import blank
 from fusile.builder.scatter import own_coordinates
-from fusile.builder.value import Value, apply, concat, constant, iota, where
+from fusile.builder.value import Value, apply, concat, constant, from_sizes, iota, where
 from fusile.errors import FusileError
 from fusile.ir.builtins import Literal
 from fusile.ir.dims import Size, maximum, minimum, product
-from fusile.ir.dtypes import BOOL, INT64
+from fusile.ir.dtypes import BOOL, INT64, STRING, UINT8
 from fusile.ir.module import Instruction
 from fusile.ops.cumulative import CumulativeSum
 from fusile.ops.pointwise import Remainder
 from fusile.ops.scatter import Pick, Scatter
-from fusile.ops.selection import SuppressBoxes, TopIndices, UniqueRows
+from fusile.ops.selection import OrderRows, SuppressBoxes, TopIndices, UniqueRows
 from fusile.ops.views import Broadcast
 
 
@@ -64,8 +64,33 @@ def unique(context: Context, x: Value, *, axis: int | None = None, sorted: int =
         x, axis = x.reshape(x.shape.elements), 0
     slices = x.move_axis(axis, 0)
     rows = slices.reshape(slices.dims[0], product(slices.dims[1:]))
-    first, groups, counts = apply(UniqueRows(context.fresh_size(), bool(sorted)), rows).parts
+    if x.dtype == STRING or rows.data is not None:  # no kernel will run, and NumPy does it in one step
+        first, groups, counts = apply(UniqueRows(context.fresh_size(), bool(sorted)), rows).parts
+    else:
+        first, groups, counts = _equal_rows(context, rows.astype(UINT8) if x.dtype == BOOL else rows)
+        if not sorted:
+            earliest = apply(TopIndices(0, first.dims[0], largest=False), first)
+            first, counts = first.gather(earliest), counts.gather(earliest)
+            groups = _placed(iota(first.dims[0]), earliest).gather(groups)
     return [x.gather(first, axis), first, groups, counts]
+
+
+def _equal_rows(context: Context, rows: Value) -> tuple[Value, Value, Value]:
+    """As `UniqueRows`, in ascending order. Among the sorted rows, each that differs from the last begins a group."""
+    length, width = rows.dims
+    order = apply(TopIndices(0, length, largest=False) if width == 1 else OrderRows(), rows).reshape(length)
+    ordered, places = rows.gather(order), iota(length)
+    previous = ordered.gather((places - 1).at_least(0))
+    differs = ~ordered.equals(previous) & (ordered.equals(ordered) | previous.equals(previous))  # all NaNs are one
+    begins = places.equals(0) | (differs.astype(INT64).sum(1).reshape(length) > 0)
+    starts = _true_places(context, begins)
+    ends = concat([starts, from_sizes([length])], 0).slice(0, 1, starts.dims[0] + 1)
+    groups = apply(CumulativeSum(0), begins.astype(INT64)) - 1
+    return order.gather(starts), _placed(groups, order), ends - starts
+
+
+def _placed(numbers: Value, permutation: Value) -> Value:
+    return apply(Scatter(), constant(0, INT64).broadcast(*numbers.dims), numbers, permutation)
 
 
 def suppress_boxes(

@@ -42,6 +42,29 @@ class TopIndices(Op, name="top_indices"):
         return np.asarray(np.moveaxis(order[..., : self.count], -1, self.axis), INT64)
 
 
+def _ranked_rows(x: Array) -> Array:
+    """Ranks stand in for the elements, because NumPy compares whole rows only for some types."""
+    return np.unique(x.astype(working_type(x.dtype)).ravel(), return_inverse=True)[1].reshape(x.shape)
+
+
+def _row_count(x: Shape) -> Size:
+    if x.rank != 2:
+        raise FusileError(f"it takes a matrix, not {x}")
+    return x.dims[0]
+
+
+@dataclass(frozen=True)
+class OrderRows(Op, name="order_rows"):
+    """The indices of a matrix's rows in lexicographic order, with ties and NaN as in `TopIndices`."""
+
+    def infer(self, x: Shape) -> Shape:
+        number_type(x)
+        return Shape(INT64, [_row_count(x)])
+
+    def evaluate(self, x: Array) -> Array:
+        return np.asarray(np.lexsort([np.arange(len(x)), *_ranked_rows(x).T[::-1]]), INT64)
+
+
 @dataclass(frozen=True)
 class UniqueRows(Op, name="unique_rows"):
     """Groups a matrix's equal rows. The results are each group's first row, each row's group, and each group's size.
@@ -53,16 +76,12 @@ class UniqueRows(Op, name="unique_rows"):
     ascending: bool = True
 
     def infer(self, x: Shape) -> Shape:
-        if x.rank != 2:
-            raise FusileError(f"it takes a matrix, not {x}")
-        return TupleShape(*(Shape(INT64, [length]) for length in (self.count, x.dims[0], self.count)))
+        return TupleShape(*(Shape(INT64, [length]) for length in (self.count, _row_count(x), self.count)))
 
     def evaluate(self, x: Array) -> tuple[Array, ...]:
-        # Ranks stand in for the elements, because NumPy compares whole rows only for some types.
-        ranks = np.unique(x.astype(working_type(x.dtype)).ravel(), return_inverse=True)[1].reshape(x.shape)
         axis = None if x.shape[1] == 1 else 0
         _, first, groups, sizes = np.unique(
-            ranks, return_index=True, return_inverse=True, return_counts=True, axis=axis
+            _ranked_rows(x), return_index=True, return_inverse=True, return_counts=True, axis=axis
         )
         order = np.arange(first.size) if self.ascending else np.argsort(first)
         return tuple(part.astype(INT64) for part in (first[order], np.argsort(order)[groups.ravel()], sizes[order]))
