@@ -4,7 +4,7 @@ import numpy as np
 
 from fusile.ir.builtins import Literal
 from fusile.ir.dims import at_most
-from fusile.ir.dtypes import FLOAT32, INT8, INT32, INT64, UINT8, Array
+from fusile.ir.dtypes import FLOAT32, INT8, INT32, INT64, UINT8, Array, working_type
 from fusile.ir.module import Instruction, Module
 from fusile.ops.indexing import Gather
 from fusile.ops.matmul import MatMul
@@ -104,15 +104,16 @@ def _sums_fit(weights: Array, axes: tuple[int, ...]) -> bool:
 @rule(MatMul)
 def fold_matmul(at: Instruction) -> Instruction | None:
     a, b = at.inputs[:2]
-    if at.op != MatMul() or at.dtype not in (FLOAT32, INT32) or b.shape.rank != 2:
+    if at.op != MatMul() or working_type(at.dtype) not in (FLOAT32, INT32) or b.shape.rank != 2:
         return None
     if not isinstance(a.dims[-1], int) or not (w := Weights.behind(b)):
         return None
     x = Activations.behind(a, by_rows=True)
     if x and run_length(w.scales) == len(w.scales) and _sums_fit(centred := w.centred, (0,)):
         excess = Mul()(Convert(INT32)(x.zero), Literal(centred.sum(0, INT32))())
-        return _scaled(Sub()(IntegerMatMul()(x.levels, Literal(centred)()), excess), x, w.scales[0])
-    if at.dtype != FLOAT32 or (group := run_length(w.scales, w.zeros)) < LEAST_GROUP:
+        sums = Sub()(IntegerMatMul()(x.levels, Literal(centred)()), excess)
+        return Convert(at.dtype)(_scaled(sums, x, w.scales[0]))
+    if at.dtype == INT32 or (group := run_length(w.scales, w.zeros)) < LEAST_GROUP:
         return None
     scales, zeros = (Literal(each[::group].copy())() for each in (w.scales, w.zeros))
     return DequantizingMatMul(group=group)(a, Literal(w.levels)(), scales, zeros)

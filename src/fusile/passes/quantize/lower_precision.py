@@ -16,6 +16,7 @@ from fusile.ir.module import Instruction, Module
 from fusile.ops.indexing import Concat
 from fusile.ops.matmul import Contraction, MatMul
 from fusile.ops.pointwise import Convert
+from fusile.ops.quantized_products import DequantizingMatMul
 from fusile.ops.views import View
 from fusile.ops.window import MaxPool
 from fusile.passes.forget_buffers import forget_sharing
@@ -24,6 +25,8 @@ from fusile.passes.runner import takes_module
 from fusile.passes.simplify.algebra_rules import drop_idle_convert
 from fusile.passes.simplify.fold_constants import fold_constant
 from fusile.passes.simplify.merge_common import merge_common_subexpressions
+
+_MOST_STEPS = 255  # between a quantized weight and its zero point
 
 
 @takes_module
@@ -39,6 +42,10 @@ def lower_precision(
 
     @rule(Contraction)
     def narrow_operands(at: Instruction) -> Instruction | None:
+        if isinstance(at.op, DequantizingMatMul):  # its weights are made in the type of its left operand
+            a, *weights = at.inputs
+            fits = a.dtype == FLOAT32 and not _overflows(weights[1], narrow, _MOST_STEPS) and chosen(at)
+            return Convert(FLOAT32)(at.op(Convert(narrow)(a), *weights)) if fits else None
         fits = can_narrow(at, narrow) and chosen(at)
         return Convert(FLOAT32)(at.op(*map(Convert(narrow), at.inputs))) if fits else None
 
@@ -88,13 +95,13 @@ def _is_outer_product(at: Instruction) -> bool:
     return isinstance(at.op, MatMul) and at.inputs[0].dims[-1] == 1
 
 
-def _overflows(x: Instruction, narrow: DType) -> bool:
+def _overflows(x: Instruction, narrow: DType, factor: int = 1) -> bool:
     while isinstance(x.op, View):
         [x] = x.inputs
     if not isinstance(x.op, Literal):
         return False
     with np.errstate(over="ignore"):
-        extremes = np.array([x.op.data.min(initial=0), x.op.data.max(initial=0)])
+        extremes = np.array([x.op.data.min(initial=0), x.op.data.max(initial=0)]) * factor
         return bool((np.isinf(extremes.astype(narrow)) & np.isfinite(extremes)).any())
 
 
