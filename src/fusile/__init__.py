@@ -14,6 +14,7 @@ from fusile.runtime.engine import Engine
 
 if TYPE_CHECKING:
     from fusile import passes
+    from fusile.tools.export import export
     from fusile.tools.quantize import quantize
 
 __all__ = [
@@ -24,6 +25,7 @@ __all__ = [
     "Program",
     "Shape",
     "compile",
+    "export",
     "load",
     "make_op",
     "parse_onnx",
@@ -34,9 +36,9 @@ __all__ = [
 
 
 def __getattr__(name: str) -> object:
-    """A process that only runs compiled models need not import the passes or the quantizer."""
+    """A process that only runs compiled models need not import the passes or the tools."""
     if name == "passes":
         return importlib.import_module("fusile.passes")
-    if name == "quantize":
-        return importlib.import_module("fusile.tools.quantize").quantize
+    if name in ("export", "quantize"):
+        return getattr(importlib.import_module(f"fusile.tools.{name}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

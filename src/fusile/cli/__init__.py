@@ -8,6 +8,7 @@ import click
 
 from fusile.cli import commands
 from fusile.cli.compile import compile_command
+from fusile.cli.export import export_command
 from fusile.cli.quantize import quantize
 from fusile.errors import FusileError
 
@@ -35,6 +36,7 @@ class _Group(click.Group):
         commands.inspect,
         commands.explain,
         compile_command,
+        export_command,
         quantize,
     ],
 )

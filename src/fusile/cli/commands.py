@@ -169,7 +169,7 @@ def _expected(job: Job, against: str, outputs: Sequence[TensorInfo]) -> dict[str
 def inspect(model: str, schedule: bool, target: str, shape: Sequence[str], as_json: bool) -> None:
     """List a model's inputs, outputs and operators, and whatever is unsupported. Or print its schedule."""
     if schedule:
-        _print_schedule(Job(model, target, None, False, None, shape, (), 0), as_json)
+        _print_schedule(Job(model, target, shape=shape), as_json)
         return
     from fusile.frontends.onnx.reader import read_model
     from fusile.tools.summary import summarize, summarize_saved

@@ -33,6 +33,9 @@ _MODEL_SUFFIXES = """
 TENSOR_FILES = ".npz, .npy, .json or .pb file, or a test_data_set_N folder"
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")
+shape_option = click.option(
+    "--shape", multiple=True, metavar="NAME=SIZES", help="As batch=1, sequence=1..512 or x=1,3,224,224."
+)
 
 
 class OutputFile(click.Path):
@@ -57,13 +60,13 @@ SAVED_FILE = OutputFile("an engine that only Fusile reads", ".fusile")
 @dataclass
 class Job:
     model: str
-    target: str
-    threads: int | None
-    tune: bool
-    precision: str | None
-    shape: Sequence[str]
-    inputs: Sequence[str]
-    seed: int
+    target: str = "cpu"
+    threads: int | None = None
+    tune: bool = False
+    precision: str | None = None
+    shape: Sequence[str] = ()
+    inputs: Sequence[str] = ()
+    seed: int = 0
 
     @cached_property
     def _opened(self) -> tuple[Path, Source]:
@@ -118,7 +121,7 @@ def takes_job(command: Callable[..., None]) -> Callable[..., None]:
     @click.option("--threads", type=click.IntRange(1, MAX_THREADS), help="By default, one for each core.")
     @click.option("--tune", is_flag=True, help="Time the candidate blockings and algorithms, and remember the winners.")
     @click.option("--precision", type=click.Choice(PRECISIONS), help="For products and convolutions.")
-    @click.option("--shape", multiple=True, metavar="NAME=SIZES", help="As batch=1, sequence=1..512 or x=1,3,224,224.")
+    @shape_option
     @click.option("-i", "--input", "inputs", multiple=True, metavar="[NAME=]FILE", help=f"A {TENSOR_FILES}.")
     @click.option("--seed", type=click.IntRange(0), default=0, help="For the inputs that are made up without --input.")
     @wraps(command)

@@ -102,7 +102,7 @@ def _enter(outer: Scope, owner: Instruction, body: Module, arguments: Sequence[_
     return inner
 
 
-def _into(block: int, owner: Instruction) -> Destination:
+def into(block: int, owner: Instruction) -> Destination:
     return lambda scope, size: scope.reserve(block, size, owner)
 
 
@@ -112,7 +112,7 @@ def _copy(scope: Scope, value: Instruction, destination: Destination) -> None:
         scope.steps.append(Transport(target, scope.location(value), size))
 
 
-def _deliver(scope: Scope, emit: Emit, wanted: Sequence[tuple[Instruction, Destination]]) -> None:
+def deliver(scope: Scope, emit: Emit, wanted: Sequence[tuple[Instruction, Destination]]) -> None:
     """Emits a body. A result that no kernel can write in its place is copied there."""
     copied = []
     for result, destination in wanted:
@@ -142,7 +142,7 @@ def _branch(scope: Scope, at: Instruction, emit: Emit) -> list[_Tensor]:
     for body in at.op.modules:
         inner = _enter(scope, at, body, [_tensor(scope, next(operands)) for _ in body.parameters])
         pairs = [] if _fails(body) else list(zip(body.results, results, strict=True))
-        _deliver(inner, emit, [(own, _into(result.location.region, at)) for own, result in pairs])
+        deliver(inner, emit, [(own, into(result.location.region, at)) for own, result in pairs])
         for own, result in pairs:
             _update(inner, result.dims, own.dims)
         bodies.append(tuple(inner.steps))
@@ -174,7 +174,7 @@ class _Iteration:
     def _begin(self, initial: Instruction, later: Instruction | None, axes: int) -> _Tensor:
         """A copy in a block. Past the first `axes`, a size that a step can change becomes a variable."""
         scope, block = self.scope, self.scope.names.block()
-        _copy(scope, initial, _into(block, self.at))
+        _copy(scope, initial, into(block, self.at))
         pairs = zip(initial.dims[axes:], later.dims if later else initial.dims[axes:], strict=True)
         dims = (old if old == new else scope.variable("size", old) for old, new in pairs)
         return _Tensor(Location(block), (*initial.dims[:axes], *dims))
@@ -223,8 +223,8 @@ class _Iteration:
                 sources.append(unclaimed.pop(root))
             else:
                 sources.append(self._block())
-                wanted.append((result, _into(sources[-1], self.at)))
-        _deliver(inner, emit, [*wanted, *zip(self.rows, map(self._next_row, self.stacks), strict=True)])
+                wanted.append((result, into(sources[-1], self.at)))
+        deliver(inner, emit, [*wanted, *zip(self.rows, map(self._next_row, self.stacks), strict=True)])
         if going:
             inner.steps.append(Bind(going, _number(inner, inner.module.results[0], "proceed")))
         for stack, row in zip(self.stacks, self.rows, strict=True):

@@ -85,9 +85,12 @@ class Scope:
         self.steps.insert(place, Reserve(block, size, owner, kept))
         return Location(block)
 
-    def variable(self, role: str, value: Size) -> Dim:
-        self.steps.append(Bind(symbol := self.names.symbol(role), value))
+    def bind(self, symbol: Dim, value: Size) -> None:
+        self.steps.append(Bind(symbol, value))
         self.known.add(symbol.name)
+
+    def variable(self, role: str, value: Size) -> Dim:
+        self.bind(symbol := self.names.symbol(role), value)
         return symbol
 
     def check_range(self, symbol: Dim, inspection: HostCall | None = None) -> None:
@@ -104,8 +107,7 @@ class Scope:
             if isinstance(declared, Dim) and not declared.name:
                 continue
             if isinstance(declared, Dim) and not self.knows(declared):
-                self.steps.append(Bind(declared, actual))
-                self.known.add(declared.name)
+                self.bind(declared, actual)
                 self.check_range(declared)
             elif declared != actual:
                 others.append(Guard(actual, "==", declared, "a size is {} where it declares {}", owner.describe()))

@@ -182,7 +182,8 @@ class Function:
     def code(self) -> Code:
         lines = "\n".join([*self._entry, *self._lines, "ret i64 0"])
         header = f"define i64 {SELF}({', '.join(map(str, self._parameters))}) nounwind #0"
-        attributes = f'attributes #0 = {{ "min-legal-vector-width"="{8 * self.isa.vector_bytes}" }}'
+        tuning = f'"tune-cpu"="{self.isa.tuned_for}"' * bool(self.isa.tuned_for)
+        attributes = f'attributes #0 = {{ "min-legal-vector-width"="{8 * self.isa.vector_bytes}" {tuning}}}'
         text = "\n".join([*self._declarations, f"{header} {{\nentry:\n{lines}\n}}", attributes])
         name = "fusile_" + hashlib.blake2b(text.encode(), digest_size=12).hexdigest()
         return Code(name, text.replace(SELF, f"@{name}"), tuple(self._callees))

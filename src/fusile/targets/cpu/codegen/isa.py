@@ -2,8 +2,9 @@
 
 import ctypes
 import sys
+from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
@@ -24,6 +25,7 @@ class Isa:
     registers: int
     first_cache: int = 32 << 10  # bytes of data, for one core
     second_cache: int = 512 << 10
+    tuned_for: str = ""  # a processor, if `cpu` is only a baseline
 
     @property
     def is_x86(self) -> bool:
@@ -44,9 +46,16 @@ def host_isa() -> Isa:
     triple = llvm.get_process_triple()
     if triple.startswith("aarch64") and sys.platform == "linux":
         features.update(_arm_features())
-    vector_bytes = 64 if features.get("avx512f") else 32 if features.get("avx") else 16
+    isa = isa_with(triple, llvm.get_host_cpu_name(), (name for name, present in features.items() if present))
+    first, second = _cache_sizes() or (isa.first_cache, isa.second_cache)
+    return replace(isa, features=features.flatten(), first_cache=first, second_cache=second)
+
+
+def isa_with(triple: str, cpu: str, features: Iterable[str]) -> Isa:
+    names = list(features)
+    vector_bytes = 64 if "avx512f" in names else 32 if "avx" in names else 16
     registers = 16 if triple.startswith("x86") and vector_bytes < 64 else 32
-    return Isa(triple, llvm.get_host_cpu_name(), features.flatten(), vector_bytes, registers, *_cache_sizes())
+    return Isa(triple, cpu, ",".join(f"+{name}" for name in names), vector_bytes, registers)
 
 
 def _arm_features() -> dict[str, bool]:

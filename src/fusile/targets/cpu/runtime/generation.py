@@ -12,7 +12,7 @@ from fusile.ir.module import Instruction, Module
 from fusile.ops.memory import operands_of, unwrapped
 from fusile.runtime.blocks import MAPPED_TABLE_BYTES, aligned_bytes, return_freed_memory
 from fusile.runtime.bodies import Body, hosted_bodies
-from fusile.runtime.schedule import Launch
+from fusile.runtime.schedule import Launch, Schedule
 from fusile.targets.common.control_flow import is_plain_control
 from fusile.targets.common.scheduling import Scheduler
 from fusile.targets.cpu.codegen.function import Code
@@ -22,7 +22,7 @@ from fusile.targets.cpu.codegen.kernel import CACHE_LINE
 from fusile.targets.cpu.kernels.writing import CompiledKernel, has_kernel, write_kernel
 from fusile.targets.cpu.runtime.executable import CpuExecutable
 from fusile.targets.cpu.runtime.sequencing import sequence
-from fusile.targets.cpu.runtime.workspace import Threads
+from fusile.targets.cpu.runtime.workspace import Image, Threads
 
 _LARGE_LITERAL = 1 << 25  # bytes
 _RETURNED_EVERY = 1 << 23
@@ -35,10 +35,7 @@ def has_launch(at: Instruction) -> bool:
 SCHEDULER = Scheduler(has_launch, is_plain_control, inspects=True)
 
 
-def generate(
-    module: Module, isa: Isa, threads: Threads, progress: Callable[[str], None], outer: Sequence[str] = ()
-) -> CpuExecutable:
-    schedule = SCHEDULER.schedule(module, outer)
+def write_code(schedule: Schedule, isa: Isa) -> tuple[Image, list[Code]]:
     kernels: list[Code] = []
 
     def kernel_of(step: Launch) -> CompiledKernel:
@@ -48,7 +45,14 @@ def generate(
         return kernel
 
     image, own = sequence(schedule, kernel_of, isa)
-    codes, objects = with_callees([*kernels, *own]), {}
+    return image, with_callees([*kernels, *own])
+
+
+def generate(
+    module: Module, isa: Isa, threads: Threads, progress: Callable[[str], None], outer: Sequence[str] = ()
+) -> CpuExecutable:
+    schedule = SCHEDULER.schedule(module, outer)
+    (image, codes), objects = write_code(schedule, isa), {}
     for done, code in enumerate(codes):
         progress(f"generating code: {done} of {len(codes)} functions")
         objects[code.name] = object_code(code, isa)

@@ -26,9 +26,9 @@ MAX_WORKERS = 1024
 
 # The pool is a line that holds the workers' routine, and then a desk for each worker.
 _ROUTINE = 0
-_MAILBOX, _CALLERS_CORE, _BELL, _DESK_WORDS = 0, 1, LINE, LINE + BELL_WORDS
+_MAILBOX, _CALLERS_CORE, _THREAD, _BELL, DESK_WORDS = 0, 1, 2, LINE, LINE + BELL_WORDS
 # A mailbox holds one of these, or the address of a seat on offer, which is odd once the worker has taken it.
-_UNBORN, _IDLE, _ASLEEP, _STILLBORN = range(4)
+_DISMISSED, _UNBORN, _IDLE, _ASLEEP, _STILLBORN = range(-1, 4)
 # A seat's range is its next task plus its end times 2**32. `_DESK` is the worker's that it was offered to.
 _RANGE, _NUMBER, _SEATED, _ROW, _FRAME, _DESK = range(6)
 
@@ -57,13 +57,14 @@ def _work(isa: Isa) -> Code:
 
 
 @cache
-def _serve(isa: Isa) -> Code:
+def serve(isa: Isa) -> Code:
     """A worker's life."""
     k = Function(isa)
     desk, system = k.pointer_parameter(), system_of(k)
     mailbox, spins = desk + _MAILBOX, k.var(0)
-    with k.forever():
+    with k.forever() as end_if:
         letter = mailbox.atomic_load()
+        end_if(letter.equals(_DISMISSED))
         with k.when(letter > _STILLBORN), k.when(mailbox.compare_and_swap(letter, letter + 1)):
             k.invoke(_work(isa), Pointer(k, k.emit(f"inttoptr {letter} to ptr"), INT64))
             mailbox.atomic_publish(_IDLE)
@@ -92,15 +93,33 @@ def _offer(isa: Isa) -> Code:
     with k.when(state < _STILLBORN), k.when(mailbox.compare_and_swap(state, address(seat))):
         with k.when(state.equals(_ASLEEP)):
             (desk + _CALLERS_CORE).atomic_publish(system.core())
-            with system.locked(desk + _BELL):
-                pass  # by now it has seen the offer, or waits for the bell
-            system.ring(desk + _BELL)
+            _wake(k, desk)
         with k.when(state.equals(_UNBORN)):
             system.prepare(desk + _BELL)
-            with k.when(~system.start_thread((pool + _ROUTINE).load_pointer(), desk)):
+            with k.when(~system.start_thread(desk + _THREAD, (pool + _ROUTINE).load_pointer(), desk)):
                 mailbox.atomic_publish(_STILLBORN)
         (seat + _DESK).store_pointer(desk)
         k.finish_with(1)
+    return k.code()
+
+
+def _wake(k: Function, desk: Pointer) -> None:
+    with system_of(k).locked(desk + _BELL):
+        pass  # by now it has seen its mail, or waits for the bell
+    system_of(k).ring(desk + _BELL)
+
+
+@cache
+def dismiss(isa: Isa) -> Code:
+    """`(pool, workers)`: ends those that were started. No call may be under way."""
+    k = Function(isa)
+    pool = k.pointer_parameter()
+    with k.loop(k.integer_parameter()) as worker:
+        desk = pool + (worker * DESK_WORDS + LINE)
+        state = (desk + _MAILBOX).atomic_update("xchg", _DISMISSED)
+        with k.when(state.equals(_IDLE) | state.equals(_ASLEEP)):
+            _wake(k, desk)
+            system_of(k).join(desk + _THREAD)
     return k.code()
 
 
@@ -116,7 +135,7 @@ def share_out(k: Function, row: Pointer, frame: Pointer, tasks: Value) -> None:
     offered, worker = k.var(1), k.var(0)
     with k.forever() as leave_if:
         leave_if((offered.value >= seated) | (worker.value >= frame[words.WORKERS]))
-        desk = pool + (worker.value * _DESK_WORDS + LINE)
+        desk = pool + (worker.value * DESK_WORDS + LINE)
         offered.value += k.invoke(_offer(k.isa), pool, desk, seats + offered.value * LINE)
         worker.value += 1
     k.invoke(_work(k.isa), seats)
@@ -137,16 +156,16 @@ def _withdraw(k: Function, seat: Pointer) -> None:
 
 
 def worker_objects() -> dict[str, bytes]:
-    return objects_of([_serve(host_isa())], host_isa())
+    return objects_of([serve(host_isa())], host_isa())
 
 
 class _Pool:
     """Its memory and its code outlast the interpreter, since the workers do."""
 
     def __init__(self) -> None:
-        self._memory = mmap.mmap(-1, 8 * (LINE + MAX_WORKERS * _DESK_WORDS), access=mmap.ACCESS_COPY)
+        self._memory = mmap.mmap(-1, 8 * (LINE + MAX_WORKERS * DESK_WORDS), access=mmap.ACCESS_COPY)
         self._library, self._words = Library(worker_objects()), (ctypes.c_int64 * 1).from_buffer(self._memory)
-        self._words[_ROUTINE] = self._library.address(_serve(host_isa()).name)
+        self._words[_ROUTINE] = self._library.address(serve(host_isa()).name)
         self.address = ctypes.addressof(self._words)
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
         if sys.platform != "win32":

@@ -53,7 +53,7 @@ def grow_block(isa: Isa) -> Code:
     memory = system.allocate(capacity + 2 * _ALIGNMENT)
     with k.when(memory.is_null()):
         k.finish_with(Status.NO_MEMORY)
-    start = aligned(memory, _ALIGNMENT)
+    start = aligned(memory + 8, _ALIGNMENT)  # an exported library keeps a word before a result
     with k.when(block[words.CAPACITY] > 0):
         system.copy(start, (block + words.ADDRESS).load_pointer(), kept.at_most(block[words.CAPACITY]))
         system.free((block + words.ALLOCATION).load_pointer())

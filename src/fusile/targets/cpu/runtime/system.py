@@ -36,9 +36,12 @@ class System:
         with self.k.at_entry():
             return Pointer(self.k, self.k.emit(f"alloca [{count} x i64]"), INT64)
 
-    def start_thread(self, routine: Pointer, argument: Pointer) -> Value:
-        """Whether it has started. It never ends."""
-        return self._int("pthread_create", self._words(1), self._null, routine, argument).equals(0)
+    def start_thread(self, handle: Pointer, routine: Pointer, argument: Pointer) -> Value:
+        """Whether it has started."""
+        return self._int("pthread_create", handle, self._null, routine, argument).equals(0)
+
+    def join(self, handle: Pointer) -> None:
+        self._call("pthread_join", handle.load_pointer(), self._null)
 
     def prepare(self, bell: Pointer) -> None:
         self._call("pthread_mutex_init", bell, self._null)
@@ -106,9 +109,14 @@ class Linux(System):
 class Windows(System):
     """Its locks and condition variables begin as zeros."""
 
-    def start_thread(self, routine: Pointer, argument: Pointer) -> Value:
+    def start_thread(self, handle: Pointer, routine: Pointer, argument: Pointer) -> Value:
         operands = self._null, self.k.index(0), routine, argument, self.k.constant(0, INT32), self._null
-        return ~Pointer(self.k, self._call("CreateThread", *operands, result="ptr")).is_null()
+        handle.store_pointer(thread := Pointer(self.k, self._call("CreateThread", *operands, result="ptr")))
+        return ~thread.is_null()
+
+    def join(self, handle: Pointer) -> None:
+        self._call("WaitForSingleObject", handle.load_pointer(), self.k.constant(-1, INT32))
+        self._call("CloseHandle", handle.load_pointer())
 
     def prepare(self, bell: Pointer) -> None:
         pass
