@@ -8,10 +8,14 @@ VENV := .venv/.installed
 
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: test test-gpu lint conformance demo docs bench
+.PHONY: test test-export test-gpu lint conformance demo docs bench
 
 test: $(VENV)
 	$(BIN)/pytest -n $(JOBS)
+
+# Needs Debian's qemu-user and libc6-arm64-cross, to run the libraries for Arm.
+test-export: $(VENV)
+	$(BIN)/pytest -n $(JOBS) --suite-target export tests/export tests/targets/test_operators.py
 
 GPU_TESTS := $(BIN)/pytest -n $(JOBS) --suite-target gpu
 

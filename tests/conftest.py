@@ -21,14 +21,16 @@ def on_gpu(config):
 
 
 def pytest_ignore_collect(collection_path, config):
-    return (collection_path.name == "gpu" and not on_gpu(config)) or None
+    suite = config.getoption("--suite-target")
+    return (collection_path.name in ("gpu", "export") and collection_path.name != suite) or None
 
 
 def pytest_generate_tests(metafunc):
     if "target" in metafunc.fixturenames:
         metafunc.parametrize("target", ["gpu"] if on_gpu(metafunc.config) else ["ref", "cpu"], indirect=True)
+    suite = metafunc.config.getoption("--suite-target")
     if "compiled" in metafunc.fixturenames:
-        metafunc.parametrize("compiled", ["gpu"] if on_gpu(metafunc.config) else WIDTHS, indirect=True)
+        metafunc.parametrize("compiled", [suite] if suite in ("gpu", "export") else WIDTHS, indirect=True)
 
 
 @pytest.fixture
@@ -38,12 +40,16 @@ def target(request):
 
 @pytest.fixture
 def compiled(request, compiled_once):
-    """Compiles for the CPU at each vector width, or for the GPU."""
+    """Compiles for the CPU at each vector width, for the GPU, or as a library for Arm."""
     return partial(compile_for, isa=WIDTHS[request.param]) if request.param in WIDTHS else compiled_once
 
 
 @pytest.fixture
 def compiled_once(request):
+    if request.config.getoption("--suite-target") == "export":
+        from tests.export.library import ARM, Library
+
+        return partial(Library, system=ARM, cpu="neoverse-v1")
     return compile_for_gpu if on_gpu(request.config) else compile_for
 
 

@@ -1,4 +1,4 @@
-"""What a library's statuses mean. It cannot format a message, so each way to fail has a number and a text of its own."""
+"""What a library's statuses mean. It formats no message, so each way to fail has a number and a text of its own."""
 
 from fusile.runtime.schedule import Check, Launch, Step
 

@@ -20,7 +20,7 @@ class Weights:
         self.size, self.offsets = CACHE_LINE, []
         identity = xxhash.xxh3_128(" ".join(code).encode())
         for literal in literals:
-            data = _as_stored(literal)
+            data = np.ravel(literal).view(UINT8)
             identity.update(digest := xxhash.xxh3_128_digest(data.data))
             if digest not in self._parts:
                 self._parts[digest] = self.size, data
@@ -39,8 +39,3 @@ class Weights:
                     del pending[:HUGE_PAGE]
             pending += bytes(-data.size % CACHE_LINE)
         file.write(pending)
-
-
-def _as_stored(literal: Array) -> Array:
-    """`generate` has given it a place of its own, whose strides are those of its shape."""
-    return np.ravel(literal, order="K").view(UINT8)
