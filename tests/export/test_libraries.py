@@ -243,19 +243,8 @@ def test_the_example_classifies_with_an_empty_environment(tmp_path, rng):
     (tmp_path / "photo.ppm").write_bytes(b"P6\n224 448\n255\n" + pixels.tobytes())
     fusile.export(model, tmp_path / "net")
     example = Path(__file__).parents[2] / "examples" / "classify.c"
-    run_zig(
-        "cc",
-        "-Wall",
-        "-Werror",
-        str(example),
-        "-I.",
-        "-L.",
-        "-lnet",
-        "-Wl,-rpath,$ORIGIN",
-        "-o",
-        "classify",
-        folder=tmp_path,
-    )
+    linked = ["-I.", "-L.", "-lnet", "-Wl,-rpath,$ORIGIN", "-o", "classify"]
+    run_zig("cc", "-target", f"{HOST}-gnu.2.28", "-O2", "-Wall", "-Werror", str(example), *linked, folder=tmp_path)
     command = [tmp_path / "classify", tmp_path / "net.weights", tmp_path / "photo.ppm"]
     printed = subprocess.check_output(command, env={}, text=True)
     image = (pixels[::2] / 255 - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225]
