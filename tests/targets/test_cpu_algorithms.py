@@ -59,6 +59,22 @@ def test_winograd_on_any_window(seed, monkeypatch):
     assert_same(source.evaluate({"x": x}), expected, 1e-3, 1)
 
 
+@pytest.mark.parametrize(
+    ("groups", "channels", "filters", "window"),
+    [(8, 4, 4, [3, 3]), (6, 8, 8, [2, 3]), (12, 1, 2, [3, 1, 2]), (16, 2, 1, [9]), (6, 3, 2, [1, 1])],
+)
+def test_narrow_groups_share_a_vector(groups, channels, filters, window, rng):
+    rank, isa = len(window), WIDTHS["16 lanes"]
+    feeds = {"x": rng.standard_normal((2, groups * channels, *[5, 6, 21][-rank:]), np.float32)}
+    weights = {"w": rng.standard_normal((groups * filters, channels, *window), np.float32)}
+    geometry = {"strides": [1 + channels % 2] * rank, "dilations": [1 + groups % 4 // 2] * rank, "pads": [1] * 2 * rank}
+    model, events = node_model("Conv", feeds, weights, symbolic=rank > 1, group=groups, **geometry), []
+    engine = compile_for(model, isa)
+    assert_same(engine.run(feeds), run_onnxruntime(model, feeds), 1e-5, 1)
+    engine._trace(feeds, events.append)
+    assert "lowered.convolution" in {event.instruction.op.name for event in events}
+
+
 @pytest.mark.parametrize("columns", [16, 250, 400, 1000])  # from one panel in a task to six
 @pytest.mark.parametrize("depth", [12, 20, 7])
 def test_a_single_row_takes_few_panels_in_parts(compiled_once, depth, columns, rng):

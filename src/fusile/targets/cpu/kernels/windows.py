@@ -1,16 +1,18 @@
-"""Pools and depthwise convolutions: the channels are the lanes, and a few pixels of a row are done at once."""
+"""Pools and convolutions with narrow groups: the channels are the lanes, and a few pixels are done at once."""
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from functools import partial
+from math import gcd
 
-from fusile.ir.dims import Size, at_most, ceil_divide, product
+from fusile.ir.dims import Size, at_most, ceil_divide, product, static
 from fusile.ir.dtypes import INT32
 from fusile.ops.quantized_products import IntegerConvolution
 from fusile.ops.reduce import neutral_element
 from fusile.ops.window import Convolution, Pool, SumPool, Windowed
 from fusile.targets.cpu.codegen.function import Variable
 from fusile.targets.cpu.codegen.kernel import Kernel
-from fusile.targets.cpu.codegen.tensor import Index, Lanes, Tensor
+from fusile.targets.cpu.codegen.tensor import Lanes, Tensor
 from fusile.targets.cpu.codegen.value import Operand, Value
 from fusile.targets.cpu.kernels.epilogue import Epilogue
 from fusile.targets.cpu.kernels.pointwise import combine
@@ -19,6 +21,7 @@ from fusile.targets.cpu.kernels.sums import in_blocks
 
 Step = Callable[[Value, Value], Value]  # from a total and an element to the next total
 StepAt = Callable[[Lanes, Sequence[Operand]], Step]  # for some channels and a place in the window
+Row = tuple[Value, Lanes, Sequence[Value]]  # an image, some channels, and a place on all axes but the last
 
 _PIXELS = (8, 7, 6, 5, 4)  # at once; there are registers for eight totals
 _UNROLLED_TAPS = 7
@@ -30,18 +33,23 @@ def pool(k: Kernel, op: Pool, result: Epilogue, x: Tensor) -> None:
     def step_at(channels: Lanes, tap: Sequence[Operand]) -> Step:
         return lambda total, element: combine(op.combine, total, element)
 
-    _Slider(k, op, op.window, x, neutral_element(op.combine, x.dtype), step_at).write(result)
+    _Slider(k, op, op.window, x, neutral_element(op.combine, x.dtype), [step_at]).write(result)
 
 
 @kernel(Convolution)
-def depthwise(k: Kernel, op: Convolution, result: Epilogue, x: Tensor, weights: Tensor) -> None:
-    """Any other convolution has been packed by now."""
+def narrow_groups(k: Kernel, op: Convolution, result: Epilogue, x: Tensor, weights: Tensor) -> None:
+    """A vector holds the filters of several groups, and a shuffle gives each one of its group's channels at a time.
 
-    def step_at(channels: Lanes, tap: Sequence[Operand]) -> Step:
-        weight = weights[channels, 0, *tap]
-        return lambda total, element: element.multiply_add(weight, total)
+    Any other convolution has been packed by now.
+    """
+    members, filters = static(weights.dims[1]), static(weights.dims[0]) // op.groups
 
-    _Slider(k, op, weights.dims[2:], x, 0, step_at).write(result)
+    def step_at(member: int, some: Lanes, tap: Sequence[Operand]) -> Step:
+        weight, picks = weights[some, member, *tap], [lane // filters * members + member for lane in range(some.count)]
+        return lambda total, element: element.shuffle(picks).multiply_add(weight, total)
+
+    steps_at = [partial(step_at, member) for member in range(members)]
+    _Slider(k, op, weights.dims[2:], x, 0, steps_at, filters=filters).write(result)
 
 
 @kernel(IntegerConvolution)
@@ -54,10 +62,12 @@ def integer_depthwise(
         weight = weights[channels, 0, *tap].convert(INT32)
         return lambda total, element: element.multiply_add(weight, total)
 
-    _Slider(k, op, weights.dims[2:], x, 0, step_at, lambda level: level.convert(INT32) - centre).write(result)
+    _Slider(k, op, weights.dims[2:], x, 0, [step_at], lambda level: level.convert(INT32) - centre).write(result)
 
 
 class _Slider:
+    """A group has a channel for each of `steps_at`, and so many `filters`."""
+
     def __init__(
         self,
         k: Kernel,
@@ -65,10 +75,11 @@ class _Slider:
         window: Sequence[Size],
         x: Tensor,
         neutral: float,
-        step_at: StepAt,
+        steps_at: Sequence[StepAt],
         decode: Callable[[Value], Value] = lambda element: element,
+        filters: int = 1,
     ) -> None:
-        self.k, self.op, self.window, self.x, self.step_at = k, op, window, x, step_at
+        self.k, self.op, self.window, self.x, self.steps_at, self.filters = k, op, window, x, steps_at, filters
         self.decode, self.neutral = decode, decode(k.constant(0, x.dtype)).like(neutral)
         *self.lines, self.width = op.positions(x.dims[2:], window)
         self.pixels = _PIXELS[0]
@@ -77,9 +88,11 @@ class _Slider:
         self.blocks = ceil_divide(self.width, self.pixels)
 
     def write(self, result: Epilogue) -> None:
-        k, (batch, channels, *_) = self.k, self.x.dims
+        k, (batch, channels, *_) = self.k, result.result.dims
         lanes = min(k.isa.lanes(self.x.dtype), k.lanes_for(channels, self.x.dtype))
-        cost = channels * self.pixels * (product(self.window) // 4 + 1)
+        if (members := len(self.steps_at)) * self.filters > 1:  # one mask could not serve both filters and channels
+            lanes = gcd(static(channels), k.isa.lanes(self.x.dtype))
+        cost = channels * self.pixels * (members * product(self.window) // 4 + 1)
         with k.parallel([batch, *self.lines, self.blocks], cost) as (image, *line, block):
             first = block * self.pixels
             for some in k.vector_loop(channels, lanes):
@@ -112,19 +125,27 @@ class _Slider:
             for place, size in zip(places, self.x.dims[2:], strict=False):
                 inside &= (place >= 0) & (place < size)
             with k.when(inside):
-                row: list[Index] = [image, channels, *places]
+                members = len(self.steps_at)
+                read = Lanes(channels.start // self.filters * members, channels.count // self.filters * members)
+                row = image, read, places
                 if isinstance(taps, int) and taps <= _UNROLLED_TAPS:
-                    steps = [self.step_at(channels, [*outer, tap]) for tap in range(taps)]
-                    self._sweep(totals, row, first * op.strides[-1], steps, slack=0)
+                    for step_at in self.steps_at:
+                        steps = [step_at(channels, [*outer, tap]) for tap in range(taps)]
+                        self._sweep(totals, row, first * op.strides[-1], steps, slack=0)
                     count_step()
                     return
                 room = k.index(self.x.dims[-1] + op.pads[len(self.lines)]) - first * op.strides[-1]
                 with k.loop(room.at_most(taps)) as tap:  # later taps lie in the padding
                     start, slack = first * op.strides[-1] + tap * op.dilations[-1], (taps - 1) * op.dilations[-1]
-                    self._sweep(totals, row, start, [self.step_at(channels, [*outer, tap])], slack)
+                    for step_at in self.steps_at:
+                        self._sweep(totals, row, start, [step_at(channels, [*outer, tap])], slack)
                     count_step()
 
-    def _sweep(self, totals: list[Variable], row: list[Index], start: Value, steps: list[Step], slack: Size) -> None:
+    def _load(self, row: Row, column: Value) -> Value:
+        image, channels, places = row
+        return self.decode(self.x[image, channels, *places, column]).splat(channels.count)
+
+    def _sweep(self, totals: list[Variable], row: Row, start: Value, steps: list[Step], slack: Size) -> None:
         """Loads each element once for all the pixels and taps that use it. `start` may lie `slack` further right."""
         stride, dilation = self.op.strides[-1], self.op.dilations[-1]
         pad, size = self.op.pads[len(self.lines)], self.x.dims[-1]
@@ -136,9 +157,9 @@ class _Slider:
             column = start + (shift - pad)
             furthest = (self.blocks - 1) * self.pixels * stride + slack + shift - pad
             if at_most(pad, shift) and at_most(furthest + 1, size):
-                element = self.decode(self.x[*row, column])
+                element = self._load(row, column)
             else:
                 inside = (column >= 0) & (column < size)
-                element = inside.select(self.decode(self.x[*row, inside.select(column, 0)]), self.neutral)
+                element = inside.select(self._load(row, inside.select(column, 0)), self.neutral)
             for total, step in uses[shift]:
                 total.value = step(total.value, element)

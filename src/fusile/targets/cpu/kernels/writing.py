@@ -11,7 +11,6 @@ from fusile.ir.op import Op
 from fusile.ir.shape import Shape, TupleShape
 from fusile.ops.memory import unwrapped
 from fusile.ops.reduce import Reduce
-from fusile.ops.window import Convolution
 from fusile.targets.cpu import kernels
 from fusile.targets.cpu.codegen.function import Code
 from fusile.targets.cpu.codegen.isa import Isa
@@ -20,7 +19,6 @@ from fusile.targets.cpu.codegen.pointer import NATIVE_TYPES
 from fusile.targets.cpu.kernels.fused import write_any
 from fusile.targets.cpu.kernels.pointwise import EMITTERS
 from fusile.targets.cpu.kernels.registry import has_writer
-from fusile.targets.cpu.ops.packed import is_depthwise
 
 for _family in pkgutil.iter_modules(kernels.__path__):
     importlib.import_module(f"{kernels.__name__}.{_family.name}")
@@ -40,8 +38,6 @@ def has_kernel(at: Instruction) -> bool:
         type(shape) is not Shape or shape.dtype not in NATIVE_TYPES for shape in (*at.result_shapes, *at.input_shapes)
     ):
         return False
-    if isinstance(op, Convolution):
-        return is_depthwise(at)
     return isinstance(op, Reduce) or type(op) in EMITTERS or has_writer(op)
 
 

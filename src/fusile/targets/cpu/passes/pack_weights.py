@@ -1,5 +1,7 @@
 """Putting matrix products and convolutions into the forms that have kernels."""
 
+from math import gcd
+
 import numpy as np
 
 from fusile.ir.builtins import Literal
@@ -23,7 +25,19 @@ from fusile.targets.cpu.ops.winograd import FILTER_TRANSFORMS, WinogradConvoluti
 from fusile.targets.cpu.planning.plans import Planner, likeliest, plans_for
 
 _DIRECT_ROWS = 256  # with more, packing once beats packing for each block of rows
+_NARROW_CHANNELS = 8  # of a group, for each of which the code is repeated
 _NARROWED_FROM = 1 << 14  # elements; smaller weights stay in cache anyway
+
+
+def _has_narrow_groups(at: Instruction, isa: Isa) -> bool:
+    """Whether vectors can be filled with two groups or more, of which a tile would take only one."""
+    if not isinstance(at.op, Convolution):
+        return False
+    filters, channels, *_ = at.inputs[1].dims
+    if not isinstance(filters, int) or not isinstance(channels, int):
+        return False
+    lanes, each = gcd(filters, isa.lanes(at.dtype)), filters // at.op.groups
+    return each > 0 and lanes % (2 * each) == 0 and 0 < channels <= min(_NARROW_CHANNELS, 2 * each)
 
 
 @rule(Anchor)
@@ -60,7 +74,7 @@ def pack_weights(
     def pack(at: Instruction) -> Instruction | None:
         if at.dtype not in NATIVE_TYPES:
             return None
-        if is_depthwise(at):
+        if is_depthwise(at) or _has_narrow_groups(at, isa):
             return _with_channel_vectors(at)
         rounded = narrow if narrow is not None and can_narrow(at, narrow) else None
         exact = at.dtype == FLOAT32 and all(map(_holds_bfloat16, at.inputs))
