@@ -7,6 +7,7 @@ buffer. That keeps each layer's kernel short. Where the depth is so small that t
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
+from math import ceil
 
 from fusile.ir.dims import Size
 from fusile.ir.dtypes import INT16, INT32, UINT8, DType
@@ -19,6 +20,7 @@ from fusile.targets.cpu.microkernels.microkernel import Microkernel, Totals
 STREAMS = 6  # panels at once for a single row
 NARROW_STREAMS = 3  # of quantized weights, whose zero points and scales need registers too
 _SHALLOW = 384  # lines
+_PREFETCHED = 0.375  # the most of the next piece that one tile of rows can ask for
 _LEAST_SUMS = 12  # that keep the units busy, and fit the fewest registers
 _REST_ROWS, _EDGE_REST_ROWS = 5, 2  # up to which each number of rows that may be left over has its own code
 
@@ -54,14 +56,15 @@ class Piece:
         if self.ahead is None:
             return lambda tile: self
         ahead, tiles = self.ahead.cast(UINT8), (rows + (micro.rows - 1)) // micro.rows
-        per_prefetch = micro.unroll * micro.columns * self.panel.dtype.itemsize // _prefetches(micro.unroll)
+        prefetches = self.prefetches(micro, micro.unroll)
+        per_prefetch = micro.unroll * micro.columns * self.panel.dtype.itemsize // prefetches
         pace = ((tiles + (per_prefetch - 1)) // tiles.at_least(1)).at_most(CACHE_LINE)
         rounds = self.a.function.index(self.depth) * self.taps // (micro.unroll * micro.per_word)
-        return lambda tile: replace(self, ahead=ahead + tile * (pace * rounds * _prefetches(micro.unroll)), pace=pace)
+        return lambda tile: replace(self, ahead=ahead + tile * (pace * rounds * prefetches), pace=pace)
 
-
-def _prefetches(lines: int) -> int:
-    return (lines + 1) // 2
+    def prefetches(self, micro: Microkernel, lines: int) -> int:
+        """How many go with so many lines."""
+        return ceil(_PREFETCHED * lines * micro.columns * self.panel.dtype.itemsize / CACHE_LINE)
 
 
 def is_shallow(micro: Microkernel, depth: Size) -> bool:
@@ -92,7 +95,7 @@ def sum_tile(micro: Microkernel, piece: Piece, offsets: Sequence[Value], vectors
         loops = (0, whole, micro.unroll, micro.chain), (whole, length, 1, 1)
         for start, stop, steps, chain in loops[: 1 + (micro.unroll > 1)]:
             with k.loop(stop, start=start, step=steps) as p:
-                for ahead in [piece.ahead] * _prefetches(steps) if piece.ahead else []:
+                for ahead in [piece.ahead] * piece.prefetches(micro, steps) if piece.ahead else []:
                     (ahead + fetched.value).prefetch()
                     fetched.value += piece.pace
                 for number, step in enumerate(range(0, steps, chain)):
