@@ -25,6 +25,7 @@ from fusile.tools.perf import trace_kernels
 
 os.environ["FUSILE_CACHE_MB"] = "0"  # which knows nothing of changed thresholds
 
+TIMED = "matmul", "convolution", "attention"
 OTHER_LAYERS = np.zeros(64 << 20, np.uint8)  # to drive the weights out of cache, as a whole model does
 
 
@@ -95,7 +96,8 @@ def compiled(layer, options):
     """An engine, its inputs, and whether its weights outweigh those."""
     rng, (inputs, weights, body) = np.random.default_rng(0), LAYERS[layer]
     declared = ", ".join(f"float{list(dims)} {name}" for name, dims in inputs.items())
-    model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 21]> g ({declared}) => (y) {{ {body} }}')
+    graph = f"g ({declared}) => (z) {{ {body} z = ReduceMax(y) }}"  # so that y lies in the arena, as in a whole model
+    model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 21]> {graph}')
     for name, dims in weights.items():
         model.graph.initializer.append(onnx.numpy_helper.from_array(rng.standard_normal(dims, np.float32), name))
     write_kernel.cache_clear()
@@ -107,14 +109,14 @@ def compiled(layer, options):
 
 
 def milliseconds(contenders, rounds):
-    """The least time of each one's products, without the kernels that only lay out its input and its result."""
+    """The least time of each one's products, without the kernels around them."""
     samples = [[] for _ in contenders]
     for _ in range(rounds):
         for (engine, feeds, heavy), taken in zip(contenders, samples, strict=True):
             if heavy:
                 OTHER_LAYERS[::64] += 1
             kernels = trace_kernels(engine, feeds, None, runs=1).kernels.values()
-            taken.append(sum(each.milliseconds for each in kernels if each.flops and each.kernel.operators != ["relu"]))
+            taken.append(sum(each.milliseconds for each in kernels if each.kernel.operators[0].endswith(TIMED)))
     return np.min(samples, axis=1)
 
 

@@ -20,14 +20,24 @@ def _stored_type(dtype: DType) -> DType:
     return UINT8 if dtype == BOOL else _UINT16 if dtype in (FLOAT16, BFLOAT16) else dtype
 
 
+@dataclass(frozen=True, eq=False, kw_only=True)
+class _Widened(Value):
+    """A float32 that remembers the bfloat16 that it is, since LLVM would round it again."""
+
+    stored: Value
+
+
 def _decoded(stored: Value, dtype: DType) -> Value:
     if dtype == BFLOAT16:
-        return (stored.convert(_UINT32) << 16).bitcast(FLOAT32)
+        wide = (stored.convert(_UINT32) << 16).bitcast(FLOAT32)
+        return _Widened(wide.function, wide.text, FLOAT32, wide.lanes, stored=stored)
     return stored.bitcast(FLOAT16).convert(FLOAT32) if dtype == FLOAT16 else stored.convert(dtype)
 
 
 def _encoded(value: Value, dtype: DType) -> Value:
     if dtype == BFLOAT16:
+        if isinstance(value, _Widened):
+            return value.stored
         bits = value.bitcast(_UINT32)
         nearest_even = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
         return value.is_nan().select(0x7FC0, nearest_even).convert(_UINT16)

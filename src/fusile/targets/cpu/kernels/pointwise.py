@@ -1,5 +1,6 @@
 """Each pointwise operator on values in registers."""
 
+import math
 import operator
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from functools import partial
@@ -28,11 +29,12 @@ def _natural_power(base: Value, exponent: Value) -> Value:
 
 
 def _maximum(a: Value, b: Value) -> Value:
-    return b.is_nan().select(b, a.at_least(b)) if a.dtype.kind == "f" else a.at_least(b)
+    """With `b` in place of the constant, LLVM would compare and blend, and a reduction would wait for both."""
+    return b.is_nan().select(math.nan, a.at_least(b)) if a.dtype.kind == "f" else a.at_least(b)
 
 
 def _minimum(a: Value, b: Value) -> Value:
-    return b.is_nan().select(b, a.at_most(b)) if a.dtype.kind == "f" else a.at_most(b)
+    return b.is_nan().select(math.nan, a.at_most(b)) if a.dtype.kind == "f" else a.at_most(b)
 
 
 def _round_to_byte(steps: Value, zero: Value) -> Value:

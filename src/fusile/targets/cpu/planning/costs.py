@@ -1,8 +1,11 @@
-"""The cost model. Its unit is the time of one multiply-add, in one lane of a microkernel."""
+"""The cost model. Its unit is the time of one multiply-add, in one lane of a microkernel.
+
+Arithmetic and the fetching of weights overlap, but least when they take equally long: hence `hypot`.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from math import ceil, prod
+from math import ceil, hypot, prod
 
 from fusile.ir.dims import Expr, Size, product, typical
 from fusile.ir.dtypes import BFLOAT16
@@ -49,7 +52,7 @@ def direct_cost(sizes: Sizes, micro: Microkernel, halved: bool) -> float:
     """With `halved`, float32 weights are stored in 16 bits."""
     edge = micro.edge(sizes.columns) if isinstance(sizes.exact_columns, int) else 0
     fetch = _FETCH / 2 if halved and micro.per_word == 1 else _FETCH
-    line = max(micro.cost(sizes.columns, edge) * sizes.rows, fetch * _padded(sizes.columns, micro))
+    line = hypot(micro.cost(sizes.columns, edge) * sizes.rows, fetch * _padded(sizes.columns, micro))
     rounding = _ROUND * sizes.rows * sizes.depth / sizes.taps if micro.dtype == BFLOAT16 else 0
     return ceil(sizes.depth / micro.per_word) * line + rounding
 
@@ -57,7 +60,7 @@ def direct_cost(sizes: Sizes, micro: Microkernel, halved: bool) -> float:
 def winograd_cost(sizes: Sizes, axes: Sequence[TiledAxis], micro: Microkernel) -> float:
     across = prod(typical(axis.tiles(length)) for axis, length in zip(axes, sizes.image, strict=True))
     tiles, lines = sizes.rows // max(prod(sizes.image), 1) * across, winograd_depth(sizes, axes) // micro.per_word
-    line = max(micro.cost(sizes.columns) * tiles, _FETCH * _padded(sizes.columns, micro))
+    line = hypot(micro.cost(sizes.columns) * tiles, _FETCH * _padded(sizes.columns, micro))
     vectors = ceil(lines / micro.lanes) + ceil(sizes.columns / micro.lanes)
     return prod(axis.span for axis in axes) * (lines * line + tiles * vectors * micro.lanes * _TRANSFORM)
 

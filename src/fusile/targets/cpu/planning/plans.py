@@ -21,10 +21,7 @@ from fusile.targets.cpu.ops import integer_winograd, winograd
 from fusile.targets.cpu.ops.winograd import TiledAxis
 from fusile.targets.cpu.planning.costs import Sizes, direct_cost, winograd_cost, winograd_depth
 
-# What the cost model must promise, before a plan leaves the tile and the windows that it was fitted to.
-_OTHER_TILE = 1.05
-_OTHER_WINDOW = 1.2
-
+_OTHER_TILE = 1.05  # what the cost model must promise, before a plan leaves the tile for wide products
 _TASKS_PER_THREAD = 4  # so that a slow thread's work can be taken over
 _PIECE_SHARE = 1.5  # of the first-level cache: a piece of a panel may stream from the second, and long ones do best
 _ROWS_SHARE = 0.56  # of the second-level cache, for a block's rows
@@ -143,7 +140,7 @@ def _winograd_plans(at: Instruction, sizes: Sizes, isa: Isa, threads: int) -> It
         axes = winograd.tiled_axes(op, window, [size if axis in transformed else 1 for axis in range(len(window))])
         if winograd_depth(sizes, axes) <= max(_WINOGRAD_MOST_DEPTH, weights.shape[1]):
             for cost, micro in _best_tiles(offered, sizes.columns, partial(winograd_cost, sizes, axes))[:1]:
-                yield cost * (1 if plain else _OTHER_WINDOW), _winograd_blocks(sizes, micro, axes, threads)
+                yield cost, _winograd_blocks(sizes, micro, axes, threads)
 
 
 def _winograd_means(
