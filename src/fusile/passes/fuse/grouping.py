@@ -46,7 +46,7 @@ def fuse(module: Module, fusible: Callable[[Instruction], bool] = lambda at: at.
 
 
 def _merged(groups: list[list[Instruction]], place: dict[Instruction, int]) -> list[list[Instruction]]:
-    """A pointwise group joins the first to read it, if that walks the same elements. The others then read a further
+    """A group joins the first to read it, if that walks the same elements and rows. The others then read a further
     result of that kernel. A group runs where its last member stands."""
     groups = sorted(groups, key=lambda group: place[group[-1]])
     group_of = {at: group for group in groups for at in group}
@@ -61,11 +61,16 @@ def _merged(groups: list[list[Instruction]], place: dict[Instruction, int]) -> l
 
 
 def _may_join(group: list[Instruction], reader: list[Instruction]) -> bool:
-    if isinstance(reader[0].op, Anchor) or not all(isinstance(at.op, Pointwise) for at in group):
+    if isinstance(group[0].op, Anchor) or isinstance(reader[0].op, Anchor) or len(group) + len(reader) > MAX_GROUP:
         return False
-    spaces = [reader[-1].dims, *(at.inputs[0].dims for at in reader if isinstance(at.op, Reduce))]
-    alike = all(dims == group[-1].dims for dims in spaces) and group[-1].shape.lies_in(reader[-1].shape.order)
-    return alike and len(group) + len(reader) <= MAX_GROUP
+    result, own, theirs = group[-1], _reductions(group), _reductions(reader)
+    walks_alike = own == theirs if own else all(space == result.dims for space, _ in theirs)
+    return walks_alike and reader[-1].dims == result.dims and result.shape.lies_in(reader[-1].shape.order)
+
+
+def _reductions(group: list[Instruction]) -> set[tuple[Dims, Dims]]:
+    """The dimensions before and after."""
+    return {(at.inputs[0].dims, at.dims) for at in group if isinstance(at.op, Reduce)}
 
 
 def _extent(dims: Dims) -> tuple[bool, ...]:

@@ -20,6 +20,7 @@ from fusile.targets.cpu.passes.pack_forests import pack_forests
 from fusile.targets.cpu.passes.pack_quantized import pack_quantized
 from fusile.targets.cpu.passes.pack_weights import pack_weights, widen_sums
 from fusile.targets.cpu.passes.requantize import merge_scales, round_to_bytes, skip_unstored_bytes
+from fusile.targets.cpu.passes.split_norms import split_norms
 from fusile.targets.cpu.passes.store_narrow import store_narrow
 from fusile.targets.cpu.planning.plans import Planner
 
@@ -38,6 +39,7 @@ def _kernel_passes(options: Options, isa: Isa, threads: int, choose: Planner) ->
         merge_scales,
         partial(pack_forests, isa=isa, threads=threads),
         passes.choose_layouts,
+        split_norms,
         partial(pack_quantized, isa=isa, threads=threads, choose=choose),
         partial(pack_weights, isa=isa, threads=threads, choose=choose, narrow=options.narrow_type),
         store_narrow,
