@@ -71,7 +71,13 @@ def outputs(g, count):
     return [g.product("x") for _ in range(count)]
 
 
-FORMS = {form.__name__: form for form in (pointwise, residual, summed, joined, outputs)}
+def tables(g, count):
+    """Gathers from tables that all differ in length."""
+    rows = g.node("Cast", "x", to=onnx.TensorProto.INT64)
+    return [g.node("Gather", g.weight(2 + number, 4), rows) for number in range(count // 4)]
+
+
+FORMS = {form.__name__: form for form in (pointwise, residual, summed, joined, outputs, tables)}
 
 
 def model_of(form, count):

@@ -1,5 +1,6 @@
 """Element types. They are NumPy's, with those of ml_dtypes for the narrow ones; a string is a Python object."""
 
+from functools import cache
 from typing import Any
 
 import ml_dtypes
@@ -42,6 +43,7 @@ def _family(dtype: DType) -> str:
     return dtype.type.__name__  # `dtype.name` is computed on each access
 
 
+@cache
 def is_float(dtype: DType) -> bool:
     return _family(dtype).startswith(("float", "bfloat"))
 
@@ -63,6 +65,7 @@ def finite_range(dtype: DType) -> tuple[float, float]:
     return float(ml_dtypes.finfo(dtype).min), float(ml_dtypes.finfo(dtype).max)
 
 
+@cache
 def working_type(dtype: DType) -> DType:
     """The type in which sums and functions of `dtype` are computed before they are rounded to it."""
     return FLOAT32 if is_float(dtype) and dtype.itemsize < 4 else dtype

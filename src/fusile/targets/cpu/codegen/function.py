@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import hashlib
 import itertools
+import operator
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -15,6 +17,7 @@ from fusile.targets.cpu.codegen.pointer import Pointer
 from fusile.targets.cpu.codegen.value import Operand, Value, literal_text, type_name
 
 SELF = "@self"  # stands for the function's name, which is a hash of its text
+_NUMBER = "%#"  # marks a constant whose place a register may take
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,22 @@ class Code:
     name: str
     text: str
     callees: tuple[Code, ...] = ()
+
+
+@dataclass(frozen=True)
+class Template:
+    """A function's text, with a gap for each int64 constant but 0 and 1."""
+
+    pieces: tuple[str, ...]
+    callees: tuple[Code, ...]
+
+    def filled(self, operands: Sequence[int | str], prologue: str = "") -> Code:
+        """An operand is a constant, or a register that the instructions of the prologue set."""
+        text = "".join(map(operator.add, self.pieces, (*map(str, operands), ""))).replace(
+            "entry:\n", f"entry:\n{prologue}", 1
+        )
+        name = "fusile_" + hashlib.blake2b(text.encode(), digest_size=12).hexdigest()
+        return Code(name, text.replace(SELF, f"@{name}"), self.callees)
 
 
 class Variable:
@@ -87,7 +106,8 @@ class Function:
         self._lines = lines
 
     def constant(self, number: float, dtype: DType) -> Value:
-        return Value(self, literal_text(number, working_type(dtype)), working_type(dtype))
+        text = literal_text(number, dtype := working_type(dtype))
+        return Value(self, _NUMBER + text if dtype == INT64 and text not in ("0", "1") else text, dtype)
 
     def size(self, size: Expr) -> Value:
         raise TypeError("Only a kernel can use a symbolic size.")
@@ -180,10 +200,15 @@ class Function:
         self._lines += [f"ret {self.index(result)}", f"{self._label()}:"]
 
     def code(self) -> Code:
+        template, numbers = self.template()
+        return template.filled(numbers)
+
+    def template(self) -> tuple[Template, tuple[int, ...]]:
+        """And the constants that belong in its gaps."""
         lines = "\n".join([*self._entry, *self._lines, "ret i64 0"])
         header = f"define i64 {SELF}({', '.join(map(str, self._parameters))}) nounwind #0"
         tuning = f'"tune-cpu"="{self.isa.tuned_for}"' * bool(self.isa.tuned_for)
         attributes = f'attributes #0 = {{ "min-legal-vector-width"="{8 * self.isa.vector_bytes}" {tuning}}}'
         text = "\n".join([*self._declarations, f"{header} {{\nentry:\n{lines}\n}}", attributes])
-        name = "fusile_" + hashlib.blake2b(text.encode(), digest_size=12).hexdigest()
-        return Code(name, text.replace(SELF, f"@{name}"), tuple(self._callees))
+        parts = re.split(rf"{_NUMBER}(-?\d+)", text)
+        return Template(tuple(parts[::2]), tuple(self._callees)), tuple(map(int, parts[1::2]))

@@ -4,10 +4,12 @@ import ctypes
 import itertools
 import os
 import sys
-import threading
 import weakref
-from collections.abc import Iterable, Mapping
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from functools import cache, lru_cache
+from threading import Condition, RLock, Thread
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -15,18 +17,28 @@ import llvmlite.binding as llvm
 from fusile.targets.cpu.codegen.function import Code
 from fusile.targets.cpu.codegen.isa import Isa, host_isa
 
-_LOCK = threading.RLock()  # all of llvmlite shares one LLVM context
+_MOST_THREADS = 8  # that compile at once; each holds tens of megabytes
+
+_LOCK = RLock()  # for the linker, and for the target machines below
+_RETURNED = Condition(_LOCK)
+_IDLE: defaultdict[Isa, list[Any]] = defaultdict(list)
+_AT_WORK: list[Any] = []
 _LIBRARY_NUMBERS = itertools.count()
 _ADOPTED: dict[str, bytes] = {}
 
 LLVM_VERSION: tuple[int, ...] = llvm.llvm_version_info
 
+
+def _wait_for_llvm() -> None:
+    _LOCK.acquire()
+    _RETURNED.wait_for(lambda: not _AT_WORK)
+
+
 if sys.platform != "win32":  # a fork waits for LLVM, whose state would otherwise be copied halfway through a change
-    os.register_at_fork(before=_LOCK.acquire, after_in_parent=_LOCK.release, after_in_child=_LOCK.release)
+    os.register_at_fork(before=_wait_for_llvm, after_in_parent=_LOCK.release, after_in_child=_LOCK.release)
 
 
-@cache
-def _machine(isa: Isa) -> Any:
+def _new_machine(isa: Isa) -> Any:
     if isa.triple == host_isa().triple:  # the other back ends would cost 10 MB
         llvm.initialize_native_target()
         llvm.initialize_native_asmprinter()
@@ -39,31 +51,82 @@ def _machine(isa: Isa) -> Any:
 
 @cache
 def _jit() -> Any:
-    return llvm.create_lljit_compiler(_machine(host_isa()), use_jit_link=sys.platform != "win32")
+    return llvm.create_lljit_compiler(_new_machine(host_isa()), use_jit_link=sys.platform != "win32")
 
 
-def _optimized(code: Code, isa: Isa) -> Any:
-    """Kernels are vectorized and unrolled as written, so LLVM only has to tidy up."""
-    machine = _machine(isa)
-    module = llvm.parse_assembly(code.text)
-    module.triple, module.data_layout = isa.triple, str(machine.target_data)
-    module.verify()
-    tuning = llvm.create_pipeline_tuning_options(speed_level=2)
-    tuning.loop_vectorization = tuning.slp_vectorization = tuning.loop_unrolling = tuning.loop_interleaving = False
-    builder = llvm.create_pass_builder(machine, tuning)
-    builder.getModulePassManager().run(module, builder)
-    return module
+@contextmanager
+def _own_machine(isa: Isa) -> Iterator[Any]:
+    """One that no other thread is using. All work on a module, its disposal too, happens in here."""
+    with _LOCK:
+        _AT_WORK.append(machine := _IDLE[isa].pop() if _IDLE[isa] else _new_machine(isa))
+    try:
+        yield machine
+    finally:
+        with _LOCK:
+            _AT_WORK.remove(machine)
+            _IDLE[isa].append(machine)
+            _RETURNED.notify_all()
+
+
+def _unlocked(name: str) -> Any:
+    """llvmlite puts one lock around all of its calls. LLVM needs none between threads that share no context."""
+    return getattr(llvm.ffi.lib, name)._cfn
+
+
+@contextmanager
+def _optimized(code: Code, isa: Isa) -> Iterator[tuple[Any, Any]]:
+    """A machine and a module. Kernels are vectorized and unrolled as written, so LLVM only has to tidy up."""
+    with _own_machine(isa) as machine, llvm.create_context() as context, llvm.parse_assembly(code.text, context) as ir:
+        ir.triple, ir.data_layout = isa.triple, str(machine.target_data)
+        ir.verify()
+        tuning = llvm.create_pipeline_tuning_options(speed_level=2)
+        tuning.loop_vectorization = tuning.slp_vectorization = tuning.loop_unrolling = tuning.loop_interleaving = False
+        with tuning, llvm.create_pass_builder(machine, tuning) as builder, builder.getModulePassManager() as passes:
+            _unlocked("LLVMPY_RunNewModulePassManager")(passes, ir, builder)
+        yield machine, ir
 
 
 @lru_cache(maxsize=2048)
 def object_code(code: Code, isa: Isa) -> bytes:
-    with _LOCK:
-        return bytes(_machine(isa).emit_object(_optimized(code, isa)))
+    """Several threads may be in here at once."""
+    calls = llvm.ffi.lib
+    with _optimized(code, isa) as (machine, ir), llvm.ffi.OutputString() as error:
+        if not (image := _unlocked("LLVMPY_TargetMachineEmitToMemory")(machine, ir, 1, error)):
+            raise RuntimeError(str(error))
+        copy = ctypes.string_at(calls.LLVMPY_GetBufferStart(image), calls.LLVMPY_GetBufferSize(image))
+        calls.LLVMPY_DisposeMemoryBuffer(image)
+    return copy
+
+
+def compile_all(codes: Sequence[Code], isa: Isa, threads: int, progress: Callable[[str], None]) -> dict[str, bytes]:
+    """By name, their machine code. The longest go first, so that the threads end together.
+
+    No executor serves here: it would refuse once the main thread has ended, while a server's others live on.
+    """
+    waiting, objects = deque(sorted(codes, key=lambda code: len(code.text))), dict[str, bytes]()
+
+    def work(report: Callable[[str], None]) -> None:
+        with suppress(IndexError, RuntimeError):  # none is left; or one has failed, and will again below
+            while code := waiting.pop():
+                report(f"generating code: {len(objects)} of {len(codes)} functions")
+                objects[code.name] = object_code(code, isa)
+
+    helpers = [Thread(target=work, args=[lambda _: None]) for _ in range(min(threads, _MOST_THREADS, len(codes)) - 1)]
+    try:
+        with suppress(RuntimeError):  # the system may allow no more threads
+            for helper in helpers:
+                helper.start()
+        work(progress)
+    finally:
+        waiting.clear()
+        for helper in filter(Thread.is_alive, helpers):
+            helper.join()
+    return {code.name: objects.get(code.name) or object_code(code, isa) for code in codes}
 
 
 def assembly(code: Code, isa: Isa) -> str:
-    with _LOCK:
-        return str(_machine(isa).emit_assembly(_optimized(code, isa)))
+    with _optimized(code, isa) as (machine, ir):
+        return str(machine.emit_assembly(ir))
 
 
 def with_callees(codes: Iterable[Code]) -> list[Code]:

@@ -25,6 +25,16 @@ TASK_ELEMENTS = 8192  # a few microseconds of simple work, next to which handing
 CACHE_LINE = 64
 
 
+def read_sizes(first: int, count: int) -> tuple[str, list[str]]:
+    """A prologue for a kernel's template, which reads further sizes from these arguments on; and their registers."""
+    lines = (
+        f"%argument{at} = getelementptr i64, ptr %p0, i64 {at}\n%slot{at} = load i64, ptr %argument{at}\n"
+        f"%word{at} = getelementptr i64, ptr %p1, i64 %slot{at}\n%size{at} = load i64, ptr %word{at}\n"
+        for at in range(first, first + count)
+    )
+    return "".join(lines), [f"%size{at}" for at in range(first, first + count)]
+
+
 class Kernel(Function):
     def __init__(self, isa: Isa, shapes: Sequence[Shape]) -> None:
         super().__init__(isa)
@@ -41,11 +51,15 @@ class Kernel(Function):
         region = (self._frame + self._arguments[2 * index]).load_pointer()
         return Tensor(self, (region + self._frame[self._arguments[2 * index + 1]]).cast(shape.dtype), shape)
 
+    @property
+    def argument_count(self) -> int:
+        return 2 * len(self.tensors) + len(self.sizes)
+
     def size(self, size: Expr) -> Value:
         """The schedule computes it."""
         if size not in self.sizes:
             with self.at_entry():
-                self.sizes[size] = self._frame[self._arguments[2 * len(self.tensors) + len(self.sizes)]]
+                self.sizes[size] = self._frame[self._arguments[self.argument_count]]
         return self.sizes[size]
 
     def scratch(self, dtype: DType, *dims: Size) -> Tensor:

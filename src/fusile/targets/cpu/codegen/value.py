@@ -5,6 +5,7 @@ from __future__ import annotations
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, Protocol, TypeAlias
 
 import numpy as np
@@ -27,6 +28,7 @@ class Emitter(Protocol):
     def index(self, operand: Operand) -> Value: ...
 
 
+@cache
 def type_name(dtype: DType, lanes: int = 1) -> str:
     floats = {2: "half", 4: "float", 8: "double"}
     scalar = "i1" if dtype == BOOL else floats[dtype.itemsize] if dtype.kind == "f" else f"i{8 * dtype.itemsize}"

@@ -12,7 +12,7 @@ from fusile.ir.shape import Shape, TupleShape
 from fusile.ops.memory import unwrapped
 from fusile.ops.reduce import Reduce
 from fusile.targets.cpu import kernels
-from fusile.targets.cpu.codegen.function import Code
+from fusile.targets.cpu.codegen.function import Code, Template
 from fusile.targets.cpu.codegen.isa import Isa
 from fusile.targets.cpu.codegen.kernel import Kernel
 from fusile.targets.cpu.codegen.pointer import NATIVE_TYPES
@@ -24,12 +24,15 @@ for _family in pkgutil.iter_modules(kernels.__path__):
     importlib.import_module(f"{kernels.__name__}.{_family.name}")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class CompiledKernel:
     code: Code
     tasks: Size
     scratch_bytes: Size
     sizes: tuple[Size, ...]  # the arguments after the tensors
+    argument_count: int
+    template: Template  # of the code
+    numbers: tuple[int, ...]  # in its gaps
 
 
 def has_kernel(at: Instruction) -> bool:
@@ -46,4 +49,6 @@ def write_kernel(op: Op, result: Shape, operands: tuple[Shape, ...], isa: Isa) -
     """Equal layers share one kernel, since weights are passed by address. It takes the results first."""
     k = Kernel(isa, [*(result.parts if isinstance(result, TupleShape) else [result]), *operands])
     write_any(k, op, *k.tensors)
-    return CompiledKernel(k.code(), k.tasks, k.scratch_bytes, tuple(k.sizes))
+    template, numbers = k.template()
+    code = template.filled(numbers)
+    return CompiledKernel(code, k.tasks, k.scratch_bytes, tuple(k.sizes), k.argument_count, template, numbers)

@@ -17,11 +17,12 @@ from fusile.targets.common.control_flow import is_plain_control
 from fusile.targets.common.scheduling import Scheduler
 from fusile.targets.cpu.codegen.function import Code
 from fusile.targets.cpu.codegen.isa import Isa
-from fusile.targets.cpu.codegen.jit import Library, object_code, with_callees
+from fusile.targets.cpu.codegen.jit import Library, compile_all, with_callees
 from fusile.targets.cpu.codegen.kernel import CACHE_LINE
 from fusile.targets.cpu.kernels.writing import CompiledKernel, has_kernel, write_kernel
 from fusile.targets.cpu.runtime.executable import CpuExecutable
 from fusile.targets.cpu.runtime.sequencing import sequence
+from fusile.targets.cpu.runtime.sharing import Sharing
 from fusile.targets.cpu.runtime.workspace import Image, Threads
 
 _LARGE_LITERAL = 1 << 25  # bytes
@@ -36,11 +37,11 @@ SCHEDULER = Scheduler(has_launch, is_plain_control, inspects=True)
 
 
 def write_code(schedule: Schedule, isa: Isa) -> tuple[Image, list[Code]]:
-    kernels: list[Code] = []
+    kernels, shared = list[Code](), Sharing()
 
     def kernel_of(step: Launch) -> CompiledKernel:
         at = step.instruction
-        kernel = write_kernel(unwrapped(at.op), at.shape, tuple(x.shape for x in operands_of(at)), isa)
+        kernel = shared(write_kernel(unwrapped(at.op), at.shape, tuple(x.shape for x in operands_of(at)), isa))
         kernels.append(kernel.code)
         return kernel
 
@@ -52,10 +53,8 @@ def generate(
     module: Module, isa: Isa, threads: Threads, progress: Callable[[str], None], outer: Sequence[str] = ()
 ) -> CpuExecutable:
     schedule = SCHEDULER.schedule(module, outer)
-    (image, codes), objects = write_code(schedule, isa), {}
-    for done, code in enumerate(codes):
-        progress(f"generating code: {done} of {len(codes)} functions")
-        objects[code.name] = object_code(code, isa)
+    image, codes = write_code(schedule, isa)
+    objects = compile_all(codes, isa, threads.seats, progress)
     _gather_literals([at for at, _ in schedule.literals if not _stays(at.op.evaluate())])
     bodies = {id(body): Body(generate(body, isa, threads, progress, known)) for body, known in hosted_bodies(schedule)}
     return CpuExecutable(schedule, image, Library(objects), bodies, threads)
