@@ -3,7 +3,7 @@
     python sweep.py thresholds [NAME ...]
     python sweep.py plans [LAYER ...]
 
-A figure is a time over that of the code as it stands, so less than 1 is a gain. The best plan is what `tune=True` finds.
+A figure is a time over that of the code as it stands, so less than 1 is a gain. `tune=True` finds the best plan.
 """
 
 import argparse

@@ -59,4 +59,4 @@ def test_groups_are_normed_where_they_lie(rng, text, pixels, sizes, groups):
     traced = trace_kernels(engine, {"x": x, "gain": gain}, None, runs=1)
     assert (
         sum(kernel.bytes_moved >= x.nbytes for kernel in traced.kernels.values()) == 2
-    )  # the statistics, and the rest
+    )  # statistics, and the rest
