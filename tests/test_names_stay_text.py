@@ -85,19 +85,25 @@ def test_on_the_terminal(command):
 
 def test_beside_the_spinner():
     environment = {**os.environ, "TTY_COMPATIBLE": "1", "TERM": "xterm", "COLUMNS": "500"}
-    show = f"from fusile.cli.display import progress\nwith progress('') as report: report({ODD!r})"
+    show = f"from fusile.progress import report, reported\nwith reported('', at_once=True): report({ODD!r})"
     done = subprocess.run([sys.executable, "-c", show], env=environment, capture_output=True, text=True, check=True)
     assert printable(ODD) in done.stderr
 
 
 def test_in_generated_code(monkeypatch, rng):
-    llvm, python, make_code = [], [], function.Code
+    llvm, make_code = [], function.Code
     monkeypatch.setattr(function, "Code", lambda *fields: llvm.append(str(fields)) or make_code(*fields))
-    monkeypatch.setattr(formulas, "exec", lambda text, names: python.append(text) or exec(text, names), raising=False)
     model = model_with_names(lambda name: f"{ODD} in code {name}")  # no other test has had kernels written for these
     feeds = {model.graph.input[0].name: rng.standard_normal((5, 64), "float32")}
     assert_same(fusile.compile(model).run(feeds), run_onnxruntime(model, feeds))
-    assert llvm and python and not any(MARK in text for text in llvm + python)
+    assert llvm and not any(MARK in text for text in llvm)
+
+
+def test_in_generated_formulas(monkeypatch):
+    python = []
+    monkeypatch.setattr(formulas, "exec", lambda text, names: python.append(text) or exec(text, names), raising=False)
+    assert formulas.compile_formulas([fusile.Dim(ODD) * 2 + 1])({ODD: 3}) == [7]
+    assert python and not any(MARK in text for text in python)
 
 
 def test_in_the_text_form():

@@ -4,6 +4,7 @@ import copyreg
 import io
 import os
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -16,10 +17,11 @@ from fusile.ir.program import Program
 from fusile.ops.cache import Append
 from fusile.ops.custom import Custom
 from fusile.ops.sizes import Inspection
+from fusile.progress import reported
 from fusile.runtime.engine import Engine
 from fusile.runtime.executable import Compiler, Executable, Recipe
 from fusile.runtime.narrowing import ShapeOptions, is_ranked, with_shapes
-from fusile.runtime.sources import OnnxSource, ProgramSource, Source
+from fusile.runtime.sources import OnnxSource, ProgramSource, Source, with_overridable
 from fusile.storage.archive import Archive
 from fusile.storage.disk_cache import cached_source
 from fusile.storage.hub import is_remote, read_local
@@ -46,6 +48,7 @@ def compile(
     donate: Iterable[str] = (),
     offload_copy: bool = True,
     tune: bool = False,
+    overridable: Iterable[str] = (),
 ) -> Engine:
     """Compiles a model.
 
@@ -62,10 +65,17 @@ def compile(
         donate: The names of inputs whose arrays a call may overwrite.
         offload_copy: On "gpu", False makes a call take and return device tensors in place of NumPy arrays.
         tune: Times the candidate blockings and algorithms of each product, and remembers the winners on disk.
+        overridable: The names of initializers that are inputs too. A call that leaves one out gets the model's value.
     """
     chosen = _target(Recipe(target, threads, precision, (), offload_copy, tune))
     source = (open_cached if isinstance(chosen, SavesCode) else open_source)(model, outputs)
-    return build_engine(source, chosen, shapes, donate)
+    with compiling(model):
+        return build_engine(source, chosen, shapes, donate, overridable)
+
+
+def compiling(model: object) -> AbstractContextManager[None]:
+    """Shows the progress of what is compiled meanwhile."""
+    return reported(f"Fusile is compiling {Path(model).name if isinstance(model, str | os.PathLike) else 'a model'}")
 
 
 def load(path: str | os.PathLike[str], *, threads: int | None = None) -> Engine:
@@ -76,13 +86,15 @@ def load(path: str | os.PathLike[str], *, threads: int | None = None) -> Engine:
     if not isinstance(path, str | os.PathLike):
         raise FusileError(f"`load` takes the path of a saved file, not a {type(path).__name__}.")
     saved = open_saved(path, trusted=True)
-    return _restored(saved, saved, threads)
+    with compiling(path):
+        return _restored(saved, saved, threads)
 
 
 def _unpickled(data: bytes, subject: str = "The pickled engine") -> Engine:
     """The program is taken out, so that the engine need not keep all of `data`."""
     saved = SavedSource(Archive(io.BytesIO(data), subject), trusted=True)
-    return _restored(saved, saved.opened(), None)
+    with compiling(data):
+        return _restored(saved, saved.opened(), None)
 
 
 copyreg.pickle(Engine, lambda engine: (_unpickled, (engine_bytes(engine._snapshot()),)))
@@ -151,12 +163,17 @@ def _read(outputs: Sequence[str] | None, model: object, opening: Callable[[Path]
 
 
 def build_engine(
-    source: Source, target: Target, shapes: ShapeOptions | None = None, donate: Iterable[str] = ()
+    source: Source,
+    target: Target,
+    shapes: ShapeOptions | None = None,
+    donate: Iterable[str] = (),
+    overridable: Iterable[str] = (),
 ) -> Engine:
+    declared = with_overridable(source, [overridable] if isinstance(overridable, str) else overridable)
     donated = {donate} if isinstance(donate, str) else set(donate)
-    if unknown := donated - {name for name, _ in source.inputs}:
-        raise FusileError(f"Cannot donate {sorted(unknown)}: the inputs are {[name for name, _ in source.inputs]}.")
-    inputs, compiler = with_shapes(source.inputs, shapes or {}), _compiler(target, donated)
+    if unknown := donated - {name for name, _ in declared}:
+        raise FusileError(f"Cannot donate {sorted(unknown)}: the inputs are {[name for name, _ in declared]}.")
+    inputs, compiler = with_shapes(declared, shapes or {}), _compiler(target, donated)
     watched = target.options.validate or target.options.observe
     if watched or not isinstance(source, SavedSource):
         return Engine(source, inputs, compiler, save_engine)

@@ -3,6 +3,8 @@
 import dataclasses
 import json
 import queue
+import threading
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
@@ -179,6 +181,38 @@ def test_a_bound_output_can_be_the_next_input(ort):
     assert_same(binding.copy_outputs_to_cpu(), [np.tile(X, 4)])
 
 
+def bound(session, x, **outputs):
+    binding = session.io_binding()
+    binding.bind_cpu_input("x", x)
+    for name, array in outputs.items():
+        binding.bind_output(name, "cpu", 0, array.dtype, array.shape, array.ctypes.data)
+    return binding
+
+
+def test_large_outputs_are_written_where_they_are_bound(rng):
+    session, (x, y, z) = session_of(ours, NEGATE), rng.standard_normal((3, 1 << 20), np.float32)
+    session.run_with_iobinding(binding := bound(session, x, z=z, y=y))
+    x += 1
+    tracemalloc.start()
+    session.run_with_iobinding(binding)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < x.nbytes / 4 and (y == -x).all() and (z == abs(x)).all()
+
+
+def test_large_outputs_may_lie_anywhere_over_the_input(rng):
+    text = "g (float[n] x) => (float[n] y) <int64[1] m = {-1}, int64[1] end = {-9999999}, int64[1] axis = {0}>"
+    session, n = session_of(ours, text + "{ r = Slice(x, m, end, axis, m)  y = Sub(r, x) }"), 1 << 15
+    for start in (0, 1, n - 1, n, n + 1, 2 * n - 1, 2 * n):
+        memory = rng.standard_normal(3 * n, np.float32)
+        x, y = memory[n : 2 * n], memory[start : start + n]
+        expected = x[::-1] - x
+        session.run_with_iobinding(bound(session, x, y=y))
+        assert (y == expected).all(), start
+    with pytest.raises(InvalidArgument, match="it is bound to"):
+        session.run_with_iobinding(bound(session, x, y=memory[: n - 1]))
+
+
 def test_one_buffer_can_be_bound_as_an_input_and_as_an_output():
     session = session_of(ours, "g (float[n, n] x) => (float[n, n] y) { y = MatMul(x, x) }")
     value, binding = ours.OrtValue.ortvalue_from_numpy(np.ones((70, 70), np.float32)), session.io_binding()
@@ -218,6 +252,54 @@ def test_run_async_reports_results_and_failures(ort):
     assert results == [] and message
 
 
+ENDLESS = """g (float[n] x) => (float[n] y) <bool go = {1}> {
+    y = Loop("", go, x) <body = b (int64 i, bool c, float[n] v) => (bool d, float[n] w) { d = Identity(c)  w = Neg(v) }>
+}"""
+
+
+def test_terminate_stops_a_call_that_is_under_way(ort):
+    session, options = session_of(ort, ENDLESS), ort.RunOptions()
+    threading.Timer(0.05, setattr, [options, "terminate", True]).start()
+    for _ in range(2):  # the second does not start
+        with pytest.raises(ort.capi.onnxruntime_pybind11_state.Fail, match="terminate"):
+            session.run(None, {"x": X}, options)
+
+
+def test_terminate_stops_a_call_between_kernels_and_the_session_goes_on():
+    options, stopping = ours.RunOptions(), [True, False]
+
+    class Stopper(fusile.CustomOp):
+        name = "Stopper"
+
+        def compute_shape(self, shapes):
+            return shapes[0]
+
+        def compute(self, context, shape, arguments):
+            options.terminate = stopping.pop(0)
+            return arguments[0].copy()
+
+    fusile.register_op(Stopper())
+    session = session_of(ours, "g (float[n] x) => (float[n] y) { h = com.microsoft.Stopper(x)  y = Neg(h) }")
+    with pytest.raises(ours.capi.onnxruntime_pybind11_state.Fail, match="terminate"):
+        session.run(None, {"x": X}, options)
+    options.terminate = False
+    assert_same(session.run(None, {"x": X}, options), [-X])
+
+
+def test_an_initializer_that_is_listed_as_an_input_can_be_fed(ort):
+    text = "g (float[n] x, float a, float b) => (float[n] y) { h = Mul(x, a)  i = Add(h, b)  y = Add(i, c) }"
+    weights = {name: np.array(value, np.float32) for name, value in zip("abc", (2, 1, 0), strict=True)}
+    session, five = session_of(ort, text, weights), np.array(5, np.float32)
+    assert [each.name for each in session.get_inputs()] == ["x"]
+    assert sorted(each.name for each in session.get_overridable_initializers()) == ["a", "b"]
+    for fed in ("", "a", "b", "", "ab", "a"):
+        values = weights | dict.fromkeys(fed, five)
+        assert_same(session.run(None, {"x": X, **dict.fromkeys(fed, five)}), [X * values["a"] + values["b"]])
+    for wrong in ({"c": five}, {"a": np.array(5)}):
+        with pytest.raises(ort.capi.onnxruntime_pybind11_state.InvalidArgument):
+            session.run(None, {"x": X, **wrong})
+
+
 def test_a_free_dimension_is_overridden(ort):
     options = ort.SessionOptions()
     options.add_free_dimension_override_by_name("n", 3)
@@ -241,6 +323,15 @@ def test_a_profile_is_a_trace_of_calls_and_kernels(ort, tmp_path):
     assert [(each["cat"], each["ph"], each["args"]["op_name"]) for each in kernels] == [("Node", "X", "Neg")] * 2
     for call, kernel in zip(calls, kernels, strict=True):
         assert call["ts"] <= kernel["ts"] <= call["ts"] + call["dur"]
+
+
+def test_profiling_changes_no_result(tmp_path):
+    text = "g () => (float[4] y) { y = RandomUniform<shape=[4], seed=1.0>() }"
+    plain, profiled = (
+        session_of(ours, text, enable_profiling=on, profile_file_prefix=str(tmp_path / "p")) for on in (False, True)
+    )
+    for _ in range(2):
+        assert_same(profiled.run(None, {}), plain.run(None, {}))
 
 
 def test_the_optimized_model_runs_elsewhere_with_its_external_data(tmp_path):

@@ -57,6 +57,4 @@ def test_groups_are_normed_where_they_lie(rng, text, pixels, sizes, groups):
         x = rng.standard_normal((batch, *sizes, 12), np.float32) + np.float32(offset) + gain
         assert_same(engine.run({"x": x, "gain": gain}), [np.float32(normed(x, groups) * gain)], tolerance)
     traced = trace_kernels(engine, {"x": x, "gain": gain}, None, runs=1)
-    assert (
-        sum(kernel.bytes_moved >= x.nbytes for kernel in traced.kernels.values()) == 2
-    )  # statistics, and the rest
+    assert sum(kernel.bytes_moved >= x.nbytes for kernel in traced.kernels.values()) == 2  # statistics, and the rest

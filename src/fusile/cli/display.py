@@ -2,8 +2,8 @@
 
 import dataclasses
 import json
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import click
@@ -12,15 +12,14 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from fusile.errors import printable
+from fusile.progress import reported
 
 _UNLIMITED_WIDTH = 10_000
 
 
-@contextmanager
-def progress(activity: str) -> Iterator[Callable[[str], None]]:
-    """A spinner on standard error, if that is a terminal. Yields a function that changes its label."""
-    with Console(stderr=True).status(activity) as status:
-        yield lambda label: status.update(Text(printable(label)))
+def progress(activity: str) -> AbstractContextManager[None]:
+    """A spinner on standard error, if that is a terminal."""
+    return reported(activity, at_once=True)
 
 
 def print_json(report: Any) -> None:

@@ -99,8 +99,8 @@ class Job:
 
     def compile(self, target: str | None = None) -> Engine:
         source, shapes = self.source, self.shapes
-        with progress("importing the model") as report:
-            options = Options(self.threads, self.tune, None if target else self.precision, progress=report)
+        with progress("compiling"):
+            options = Options(self.threads, self.tune, None if target else self.precision)
             return build_engine(source, find_target(target or self.target, options), shapes)
 
 

@@ -2,14 +2,17 @@
 
 import os
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 from fusile.ir.guards import WrongGuess
 from fusile.ir.inputs import TensorInfo
+from fusile.progress import reported
 from fusile.runtime.compiled import Compiled, Pairs, Snapshot
-from fusile.runtime.executable import Compiler, Executable, Tracer
-from fusile.runtime.sources import Source
+from fusile.runtime.executable import Compiler, Destinations, Executable, Request, Tracer
+from fusile.runtime.feeding import Feeding
+from fusile.runtime.sources import Source, defaults_of
 from fusile.runtime.stream import Stream
 from fusile.runtime.stream_source import StreamSource, growth_axes
 from fusile.runtime.variants import Variants, key_of, out_of_memory
@@ -29,7 +32,9 @@ class Engine:
     ) -> None:
         """Starts from what is `compiled` already, if anything, and has `remember` called when that grows."""
         self.inputs, self._names = inputs, [name for name, _ in inputs]
-        self._source, self._compiler, self._intake, self._save = source, compiler, compiler.intake, save
+        self._source, self._compiler, self._save = source, compiler, save
+        feeding = Feeding(compiler.intake, defaults_of(source, inputs))
+        self._feeding = feeding if any(feeding) else None
         self._remember = remember
         self._variants = Variants(source, inputs, compiler, compiled)
         self._calls = self._variants.calls
@@ -55,8 +60,8 @@ class Engine:
     def run(self, inputs: Mapping[str, Any] | None = None) -> list[Any]:
         """The model's outputs, in its order, as new arrays."""
         inputs = {} if inputs is None else inputs
-        if self._intake and isinstance(inputs, Mapping):
-            inputs = {name: self._intake(value) for name, value in inputs.items()}
+        if self._feeding:
+            inputs = self._feeding(inputs)
         key: list[Any]
         try:
             # Arrays of the shapes and types of an earlier call need no other check.
@@ -74,7 +79,7 @@ class Engine:
                 except WrongGuess:
                     pass
             values = self._variants.signature.checked(inputs)
-            return self._variants.run(values, key_of(values), self._grown).results
+            return self._variants.run(Request(values), key_of(values), self._grown).results
         except MemoryError as error:
             raise out_of_memory(error) from None
 
@@ -83,10 +88,10 @@ class Engine:
 
         An output that is its input with something appended, as a decoder's cache is, grows in place.
         """
-        with self._variants.compiling:
+        with self._variants.compiling, reported("Fusile is compiling a stream"):
             if (key := tuple(pairs.items())) not in self._streams:
                 self._add_stream(key)
-        return Stream(self._streams[key], self._intake)
+        return Stream(self._streams[key], self._feeding)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the program, the options and all that has been compiled so far to one file, for `fusile.load`."""
@@ -105,14 +110,28 @@ class Engine:
     def _add_stream(self, pairs: Pairs) -> None:
         axes, compiled = self._spare_streams.get(pairs, (None, None))
         if axes is None:
-            axes = growth_axes(self._source, dict(pairs), self._variants.declared_program({}))
+            axes = growth_axes(self._source, self.inputs, dict(pairs), self._variants.declared_program({}))
         source = StreamSource(self._source, self.inputs, dict(pairs), axes)
         self._streams[pairs] = Variants(source, source.inputs, self._compiler, compiled)
         if not self._spare_streams.pop(pairs, None):
             self._grown()
 
+    def _checked(self, inputs: Mapping[str, Any]) -> list[Any]:
+        return self._variants.signature.checked(self._feeding(inputs) if self._feeding else inputs)
+
+    def _run_with(self, inputs: Mapping[str, Any], tracer: Tracer | None, into: Destinations | None) -> list[Any]:
+        """`run`, with the other arguments of a `BoundCall`."""
+        key = key_of(values := self._checked(inputs))
+        try:
+            if call := self._calls.get(key):
+                with suppress(WrongGuess):
+                    return call(values, tracer, into)
+            return self._variants.run(Request(values, tracer, into), key, self._grown).results
+        except MemoryError as error:
+            raise out_of_memory(error) from None
+
     def _trace(self, inputs: Mapping[str, Any], tracer: Tracer) -> Executable:
         """For the tools: runs these inputs, and then again under `tracer`. Returns what ran them."""
-        fit = self._variants.run(values := self._variants.signature.checked(inputs), grown=self._grown)
+        fit = self._variants.run(Request(values := self._checked(inputs)), grown=self._grown)
         fit.call(values, tracer)
         return fit.variant.executable

@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
+from fusile.ir.dtypes import Array
 from fusile.ir.module import Instruction, Module
 from fusile.runtime.schedule import Schedule
 
@@ -25,13 +26,25 @@ def together(results: Iterable[Any]) -> Any:
 
 
 Tracer = Callable[[Event], None]
+Destinations = Mapping[int, Array]
+"""By their places, arrays that a target may write results into. They overlap neither each other nor an input."""
 Intake = Callable[[Any], Any]
 """Turns a caller's device tensor into a `DeviceArray`, and leaves any other input as it is."""
 
 
 class BoundCall(Protocol):
-    def __call__(self, arguments: Sequence[Any], tracer: Tracer | None = None) -> list[Any]:
-        """The results, as new arrays. With a `tracer`, the instructions run one at a time."""
+    def __call__(
+        self, arguments: Sequence[Any], tracer: Tracer | None = None, into: Destinations | None = None
+    ) -> list[Any]:
+        """The results, as new arrays or as those of `into`. With a `tracer`, the instructions run one at a time."""
+
+
+class Request(NamedTuple):
+    """The arguments of a `BoundCall`."""
+
+    values: Sequence[Any]
+    tracer: Tracer | None = None
+    into: Destinations | None = None
 
 
 class Executable(Protocol):

@@ -1,14 +1,17 @@
 """Where an engine gets a program from: once for the declared shapes, and again when a call breaks a guess."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Protocol
+
+import numpy as np
 
 from fusile.errors import FusileError
 from fusile.frontends.onnx.graph import Model
 from fusile.ir.builtins import Parameter
 from fusile.ir.dims import Dim
-from fusile.ir.dtypes import STRING
+from fusile.ir.dtypes import STRING, Array
+from fusile.ir.evaluate import read_only
 from fusile.ir.inputs import TensorInfo, UnrankedShape
 from fusile.ir.op import Op
 from fusile.ir.program import Program
@@ -23,6 +26,32 @@ class Source(Protocol):
 
     def build(self, inputs: Sequence[TensorInfo], pinned: Mapping[str, int], example: Sequence[Any] | None) -> Program:
         """A new program for these inputs, with the `pinned` symbols fixed. See `import_model`."""
+
+    def weights(self) -> Mapping[str, Array]:
+        """By name. Any of them can be among the inputs of `build` too, after the others."""
+
+
+def with_overridable(source: Source, names: Iterable[str]) -> list[TensorInfo]:
+    """The inputs, and then these weights. Each is as the model declares it among its inputs, or else as it is."""
+    if not (added := [name for name in dict.fromkeys(names) if name not in dict(source.inputs)]):
+        return source.inputs
+    weights, declared = source.weights(), dict(source.outline.overridable) if source.outline else {}
+    if unknown := [name for name in added if name not in weights]:
+        listed = f" It lists {list(declared)[:8]} as inputs." if declared else ""
+        raise FusileError(f"The model has no initializer called {' or '.join(map(repr, unknown))}.{listed}")
+    shapes = (declared.get(name, Shape(weights[name].dtype, weights[name].shape)) for name in added)
+    return [*source.inputs, *(TensorInfo(name, x.named_after(name)) for name, x in zip(added, shapes, strict=True))]
+
+
+def overridden(source: Source, inputs: Sequence[TensorInfo]) -> list[str]:
+    """The inputs that are weights of the model."""
+    return [name for name, _ in inputs[len(source.outline.graph.inputs) :]] if source.outline else []
+
+
+def defaults_of(source: Source, inputs: Sequence[TensorInfo]) -> dict[str, Array]:
+    """Copies, so that the other weights need not stay in memory."""
+    weights = source.weights() if (names := overridden(source, inputs)) else {}
+    return {name: read_only(np.array(weights[name], order="C")) for name in names}
 
 
 def _check_outputs(wanted: Sequence[str], known: Sequence[str] | frozenset[str]) -> None:
@@ -49,7 +78,11 @@ class OnnxSource:
     def build(self, inputs: Sequence[TensorInfo], pinned: Mapping[str, int], example: Sequence[Any] | None) -> Program:
         from fusile.frontends.onnx.importer import import_model
 
-        return import_model(self.model, inputs, pinned, example)
+        model = replace(self.model, graph=replace(self.model.graph, inputs=tuple(inputs)))
+        return import_model(model, inputs, pinned, example)
+
+    def weights(self) -> Mapping[str, Array]:
+        return self.model.graph.weights
 
 
 class ProgramSource:
@@ -80,6 +113,9 @@ class ProgramSource:
         program = Program(self.main.copy(fitted, sizes))
         program.output_names = [name for name, _ in self.outputs]
         return program
+
+    def weights(self) -> Mapping[str, Array]:
+        return {}  # literals have no names
 
 
 def _storable(shape: Shape) -> Shape:

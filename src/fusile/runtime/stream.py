@@ -9,7 +9,8 @@ from fusile.ir.dtypes import Array
 from fusile.ir.guards import WrongGuess
 from fusile.ir.inputs import DeviceArray, checked_inputs
 from fusile.ops.cache import CacheFull
-from fusile.runtime.executable import BoundCall, Intake
+from fusile.runtime.executable import BoundCall, Request
+from fusile.runtime.feeding import Feeding
 from fusile.runtime.stream_source import StreamSource
 from fusile.runtime.variants import Variants, key_of, out_of_memory
 
@@ -19,9 +20,9 @@ _LEAST_CAPACITY = 64
 class Stream:
     """A sequence of calls. Make one with `engine.stream`. It serves one thread at a time."""
 
-    def __init__(self, variants: Variants, intake: Intake | None) -> None:
+    def __init__(self, variants: Variants, feeding: Feeding | None) -> None:
         assert isinstance(variants.source, StreamSource)
-        self._variants, self._source, self._intake = variants, variants.source, intake
+        self._variants, self._source, self._feeding = variants, variants.source, feeding
         self._places = {name: place for place, (name, _) in enumerate(variants.inputs)}
         carried = sorted(self._source.carried.items(), reverse=True)
         self._moves = [(output, self._places[name]) for output, name in carried]  # the last output first
@@ -57,8 +58,8 @@ class Stream:
 
         A call that fails leaves the state as it was.
         """
-        if self._intake:
-            inputs = {name: self._intake(value) for name, value in inputs.items()}
+        if self._feeding:
+            inputs = self._feeding(inputs, carried=self._paired if self._values else ())
         try:
             if (call := self._steady) and len(inputs) == len(self._fresh):
                 values = self._values
@@ -87,7 +88,7 @@ class Stream:
 
     def _run_checked(self, feeds: Mapping[str, Any]) -> list[Any]:
         values = self._variants.signature.checked(feeds)
-        _, call, results = self._variants.run(values)
+        _, call, results = self._variants.run(Request(values))
         self._steady, key = None, key_of(values)
         results = self._carry_on(values, results)
         if key is not None and key == key_of(values):
@@ -110,7 +111,7 @@ class Stream:
         while True:
             try:
                 values = self._variants.signature.checked(feeds | dict(zip(self._cache_names, caches, strict=True)))
-                results = self._variants.run(values).results
+                results = self._variants.run(Request(values)).results
                 break
             except CacheFull as full:
                 capacity, triples = 2 * full.needed, zip(caches, axes, axes.values(), strict=True)

@@ -26,9 +26,11 @@ def _growth_axis(module: Module, result: Instruction, carried_to: str) -> int | 
     return None
 
 
-def growth_axes(source: Source, pairs: Mapping[str, str], sample: Program | None) -> dict[str, int]:
+def growth_axes(
+    source: Source, declared: Sequence[TensorInfo], pairs: Mapping[str, str], sample: Program | None
+) -> dict[str, int]:
     """Checks the pairs, and finds in `sample` those whose caches can grow in place."""
-    outputs, inputs = [name for name, _ in source.outputs], dict(source.inputs)
+    outputs, inputs = [name for name, _ in source.outputs], dict(declared)
     axes = {}
     for output, name in pairs.items():
         if output not in outputs or name not in inputs or list(pairs.values()).count(name) > 1:
@@ -50,7 +52,7 @@ class StreamSource:
     ) -> None:
         outputs, declared = [name for name, _ in source.outputs], dict(inputs)
         self._source, self.own_inputs, self.trusts_names = source, inputs, source.trusts_names
-        self.outline = source.outline
+        self.outline, self.weights = source.outline, source.weights
         self.carried = {outputs.index(output): name for output, name in pairs.items()}
         self.axes = axes
         """For each input whose cache grows in place."""

@@ -15,8 +15,9 @@ from fusile.ir.guards import NeedsExample, WrongGuess
 from fusile.ir.inputs import DeviceArray, TensorInfo
 from fusile.ir.program import Program
 from fusile.ops.random import STREAMS, Streams, draws
+from fusile.progress import reported
 from fusile.runtime.compiled import Compiled, Occasion, Variant
-from fusile.runtime.executable import BoundCall, Compiler, Tracer
+from fusile.runtime.executable import BoundCall, Compiler, Destinations, Request, Tracer
 from fusile.runtime.narrowing import is_ranked, optimal_sizes, seen_in
 from fusile.runtime.signature import Signature
 from fusile.runtime.sources import Source
@@ -72,31 +73,32 @@ class Variants:
                 return self.source.build(_pinned(self.inputs, pinned), pinned, None)
         return None
 
-    def run(self, values: Sequence[Any], key: Hashable = None, grown: Callable[[], None] = lambda: None) -> Fit:
+    def run(self, request: Request, key: Hashable = None, grown: Callable[[], None] = lambda: None) -> Fit:
         """The values have been checked. A `key` enters their call in `calls`. `grown` follows if it had to compile."""
-        if not (fit := self._run_any(tried := [*self._optimal, *self.recent, *self._spare], values)):
+        if not (fit := self._run_any(tried := [*self._optimal, *self.recent, *self._spare], request)):
             with self.compiling:
                 newer = [variant for variant in self.recent if variant not in tried]  # from calls that came first
-                if not (fit := self._run_any(newer, values)):
-                    fit = self._run_new_variant(values)
-                    grown()
+                if not (fit := self._run_any(newer, request)):
+                    with reported("Fusile is compiling a variant for this call"):
+                        fit = self._run_new_variant(request)
+                        grown()
         if key is not None:
             if len(self.calls) >= _REMEMBERED_CALLS:
                 self.calls.clear()
             self.calls[key] = fit.call
         return fit
 
-    def _run_any(self, variants: Sequence[Variant], values: Sequence[Any]) -> Fit | None:
+    def _run_any(self, variants: Sequence[Variant], request: Request) -> Fit | None:
         for variant in variants:
             with suppress(WrongGuess):
-                return self._run_variant(variant, values)
+                return self._run_variant(variant, request)
         return None
 
-    def _run_variant(self, variant: Variant, values: Sequence[Any]) -> Fit:
-        call = variant.executable.bind(variant.signature.sizes(values, variant.guards, self.inputs))
+    def _run_variant(self, variant: Variant, request: Request) -> Fit:
+        call = variant.executable.bind(variant.signature.sizes(request.values, variant.guards, self.inputs))
         if variant.draws:
             call = partial(_drawing_from, self._generators, call)
-        results = call(values)
+        results = call(*request)
         if variant in self._spare:
             self._spare = [other for other in self._spare if other is not variant]
             self._count(variant)
@@ -104,8 +106,9 @@ class Variants:
             self.recent = [variant, *(other for other in self.recent if other is not variant)][:MAX_VARIANTS]
         return Fit(variant, call, results)
 
-    def _run_new_variant(self, values: Sequence[Any]) -> Fit:
+    def _run_new_variant(self, request: Request) -> Fit:
         """Fixes more and more symbols to this call's sizes, until no guess is wrong."""
+        values = request.values
         inputs = seen_in(self.inputs, values, split_names=not self.source.trusts_names)
         pinned: dict[str, int] = {}
         while True:
@@ -113,7 +116,7 @@ class Variants:
                 program = self._build(inputs, pinned, values)
                 Signature(program.inputs).sizes(values, program.main.guards, self.inputs)
                 self._count(variant := self._compile(program, "call"))
-                return self._run_variant(variant, values)
+                return self._run_variant(variant, request)
             except WrongGuess as wrong:
                 suspects = {name: size for name, size in wrong.suspects.items() if name not in pinned}
                 if not suspects:
@@ -164,10 +167,14 @@ def out_of_memory(error: MemoryError) -> FusileError:
 
 
 def _drawing_from(
-    generators: Streams, call: BoundCall, arguments: Sequence[Any], tracer: Tracer | None = None
+    generators: Streams,
+    call: BoundCall,
+    arguments: Sequence[Any],
+    tracer: Tracer | None = None,
+    into: Destinations | None = None,
 ) -> list[Any]:
     outer = STREAMS.set(generators)
     try:
-        return call(arguments, tracer)
+        return call(arguments, tracer, into)
     finally:
         STREAMS.reset(outer)

@@ -20,6 +20,7 @@ import xxhash
 from fusile.errors import FusileError
 from fusile.ir.inputs import TensorInfo
 from fusile.ops.custom import registered_names
+from fusile.progress import report
 from fusile.runtime.blocks import MAPPED_TABLE_BYTES
 from fusile.runtime.compiled import Compiled
 from fusile.runtime.executable import Compiler
@@ -157,6 +158,7 @@ class CachedSource(SavedSource):
 
         def keep(compiled: Compiled) -> None:
             if compiled.added <= MAX_KEPT_VARIANTS and saved.has_native_form(compiler, compiled):
+                report("writing to the cache")
                 store.write(name, lambda writer: saved.write_native(writer, compiler, inputs, compiled))
 
         return keep

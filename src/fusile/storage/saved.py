@@ -25,6 +25,7 @@ import xxhash
 
 from fusile.errors import FusileError
 from fusile.frontends.onnx.graph import Model
+from fusile.ir.dtypes import Array
 from fusile.ir.inputs import TensorInfo
 from fusile.ir.module import Module
 from fusile.ir.op import Op, leaves
@@ -90,6 +91,9 @@ class SavedSource:
     def build(self, inputs: Sequence[TensorInfo], pinned: Mapping[str, int], example: Sequence[Any] | None) -> Program:
         with self.archive.parsing():
             return self.opened().build(inputs, pinned, example)
+
+    def weights(self) -> Mapping[str, Array]:
+        return self.opened().weights()
 
     def compiled(self, compiler: Compiler, inputs: Sequence[TensorInfo]) -> Compiled | None:
         return read_native(self.archive, compiler, inputs) if self._trusted and self._chosen is None else None

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Protocol, runtime_checkable
@@ -11,6 +10,7 @@ from typing import TYPE_CHECKING, Protocol, runtime_checkable
 from fusile.errors import FusileError
 from fusile.ir.dtypes import BFLOAT16, FLOAT16, DType
 from fusile.ir.module import Module
+from fusile.progress import report
 from fusile.runtime.executable import Executable, Intake, NativeForm
 
 if TYPE_CHECKING:  # the passes are imported only to compile
@@ -28,7 +28,6 @@ class Options:
     offload_copy: bool = True
     validate: bool = False  # check the module after each pass
     observe: PassObserver | None = None
-    progress: Callable[[str], None] = lambda activity: None
 
     def __post_init__(self) -> None:
         if self.precision is not None and self.precision not in PRECISIONS:
@@ -94,7 +93,7 @@ def compile_module(target: Target, module: Module) -> Executable:
     from fusile.passes.runner import run_passes
 
     def observe(name: str, module: Module) -> None:
-        target.options.progress(f"running passes: {name}")
+        report(f"running passes: {name}")
         if target.options.observe:
             target.options.observe(name, module)
 

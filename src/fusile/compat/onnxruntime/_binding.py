@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol
 
 import numpy as np
+from numpy.lib.array_utils import byte_bounds
 
 from fusile.compat.onnxruntime._description import NodeArg
 from fusile.compat.onnxruntime._values import ElementType, OrtValue, borrowed, check_host
 from fusile.compat.onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
 from fusile.ir.dtypes import Array
 from fusile.ir.shape import Shape
+
+_WORTH_A_CHECK = 1 << 16  # bytes; a smaller result is copied sooner than its buffer is checked
 
 
 class Session(Protocol):
@@ -88,15 +91,29 @@ class IOBinding:
     def synchronize_outputs(self) -> None:
         """A call has ended when it returns."""
 
-    def _fill(self, run: Callable[[list[str], dict[str, Any]], list[Any]]) -> None:
+    def _fill(self, run: Callable[[list[str], dict[str, Any], dict[str, Array]], list[Any]]) -> None:
         if not self._buffers:
             raise InvalidArgument("No output is bound.")
-        results = dict(zip(self._buffers, run(list(self._buffers), self._inputs), strict=True))
+        arrays = {name: buffer.numpy() for name, buffer in self._buffers.items() if buffer is not None}
+        direct = _apart(arrays, self._inputs.values())
+        results = dict(zip(self._buffers, run(list(self._buffers), self._inputs, direct), strict=True))
         for name, buffer in self._buffers.items():
             if buffer is None:
                 self._results[name] = OrtValue(results[name])
             else:
                 _deliver(name, results[name], buffer.numpy())
+
+
+def _apart(buffers: dict[str, Array], inputs: Iterable[Any]) -> dict[str, Array]:
+    """The buffers that kernels may write, since no input and no other buffer lies in their memory."""
+    if all(buffer.nbytes < _WORTH_A_CHECK for buffer in buffers.values()):
+        return {}
+    given: list[Any] = [x._value if type(x) is OrtValue else x for x in inputs]
+    if not all(isinstance(x, np.ndarray) for x in given):
+        return {}
+    starts, ends = np.array([byte_bounds(x) for x in (*buffers.values(), *given)], np.uint64).T[:, None]
+    overlaps = ((starts < ends.T) & (ends > starts.T)).sum(axis=1)  # each counts itself
+    return {name: buffer for (name, buffer), count in zip(buffers.items(), overlaps, strict=False) if count == 1}
 
 
 def _deliver(name: str, result: Array, buffer: Array) -> None:

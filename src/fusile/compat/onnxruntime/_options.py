@@ -6,12 +6,14 @@ only kept.
 
 import os
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import NoReturn
 
 from fusile.compat.onnxruntime.capi import onnxruntime_pybind11_state as state
 from fusile.errors import FusileError
+from fusile.runtime.cancelling import Watch, watched
 
 _ONLY_AT_DEFAULT = {
     "ep.context_enable": "0",
@@ -107,6 +109,7 @@ class RunOptions:
     log_verbosity_level: int = 0
     logid: str = ""
     _entries: _Entries = field(default_factory=_Entries, init=False, repr=False)
+    _calls: set[Watch] = field(default_factory=set, init=False, repr=False, compare=False)  # that are under way
 
     add_active_adapter = _refused("apply a LoRA adapter. Feed its weights, which the model lists as inputs")
 
@@ -115,3 +118,16 @@ class RunOptions:
 
     def get_run_config_entry(self, key: str) -> str:
         return self._entries[key]
+
+    def __setattr__(self, name: str, value: object) -> None:
+        object.__setattr__(self, name, value)
+        if name == "terminate" and value:
+            for watch in list(getattr(self, "_calls", ())):  # `__init__` sets that later
+                watch.alert()
+
+    def _heeded(self) -> AbstractContextManager[None]:
+        return watched(self._check, self._calls)
+
+    def _check(self) -> None:
+        if self.terminate:
+            raise state.Fail("The call was stopped, because its `terminate` flag is set.")

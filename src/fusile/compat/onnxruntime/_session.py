@@ -26,10 +26,11 @@ from fusile.compat.onnxruntime.capi.onnxruntime_pybind11_state import (
 )
 from fusile.errors import FusileError, NotAModel
 from fusile.frontends.onnx.graph import Model
-from fusile.ir.inputs import UnrankedShape, checked_inputs
+from fusile.ir.dtypes import Array
+from fusile.ir.inputs import UnrankedShape
 from fusile.ir.shape import OptionalShape
 from fusile.runtime.engine import Engine
-from fusile.runtime.sources import Source
+from fusile.runtime.sources import Source, overridden, with_overridable
 from fusile.storage.hub import is_remote
 from fusile.targets import Options, find_target
 
@@ -55,13 +56,13 @@ class InferenceSession:
     ) -> None:
         self._options = options = sess_options or SessionOptions()
         options._check()
-        self._given = path_or_bytes
         self._model_path = None if isinstance(path_or_bytes, bytes) else os.fspath(path_or_bytes)  # optimum reads it
         self._provider = first_usable(providers or (), provider_options or ())
         self._sizes = dict(options._sizes)
         self._profile = Profile(options.profile_file_prefix, self._provider.name) if options.enable_profiling else None
         with self._profile.span("session_initialization") if self._profile else nullcontext():
-            self._engine = self._compile()
+            self._start(source := self._open(path_or_bytes))
+        self._overridable = {name for name, _ in source.outline.overridable} if source.outline else set()
         self._output_places = {name: place for place, (name, _) in enumerate(self._engine.outputs)}
         self._write_profile = self._profile and weakref.finalize(self, self._profile.write)
         if options.optimized_model_filepath:
@@ -69,19 +70,32 @@ class InferenceSession:
 
             copy_model(path_or_bytes, Path(options.optimized_model_filepath))
 
-    def _compile(self) -> Engine:
-        source = self._open()
-        dimensions = {symbol.name for _, shape in source.inputs for symbol in shape.symbols}
+    def _start(self, source: Source) -> None:
+        self._engine = self._overriding = self._compile(source, ())
+
+    def _compile(self, source: Source, overridable: Sequence[str]) -> Engine:
+        dimensions = {symbol.name for _, shape in with_overridable(source, overridable) for symbol in shape.symbols}
+        sizes = {name: size for name, size in self._sizes.items() if name in dimensions}
         threads = min(max(self._options.intra_op_num_threads, 0), api.MAX_THREADS) or None
         target = find_target(self._provider.target, Options(threads, precision=self._provider.precision))
         try:
-            return api.build_engine(source, target, {key: n for key, n in self._sizes.items() if key in dimensions})
+            with api.compiling(self._model_path):
+                return api.build_engine(source, target, sizes, overridable=overridable)
         except FusileError as error:
             raise Fail(str(error)) from error
 
-    def _open(self) -> Source:
+    def _engine_for(self, feeds: Mapping[str, Any]) -> Engine:
+        """Weights are constants until a call feeds one. Such calls share an engine that takes all that were fed."""
+        if not self._overridable or not (fed := feeds.keys() & self._overridable):
+            return self._engine
+        engine = self._overriding
+        if not fed <= (known := set(overridden(engine._source, engine.inputs))):
+            self._overriding = engine = self._compile(engine._source, sorted(fed | known))
+        return engine
+
+    def _open(self, model: str | os.PathLike[str] | bytes) -> Source:
         try:
-            return api.open_cached(self._given)
+            return api.open_cached(model)
         except FusileError as error:
             path = self._model_path
             absent = path is not None and not is_remote(path) and not Path(path).exists()
@@ -91,26 +105,33 @@ class InferenceSession:
     def run(
         self, output_names: Names, input_feed: Mapping[str, Any], run_options: RunOptions | None = None
     ) -> list[Any]:
-        if unknown := [name for name in output_names or () if name not in self._output_places]:
+        return self._run(output_names, input_feed, {}, run_options)
+
+    def _run(
+        self, names: Names, feeds: Mapping[str, Any], buffers: Mapping[str, Array], options: RunOptions | None
+    ) -> list[Any]:
+        """The outputs may be written straight into their `buffers`."""
+        if unknown := [name for name in names or () if name not in self._output_places]:
             raise InvalidArgument(f"The model has no output {unknown[0]!r}; it gives {list(self._output_places)}.")
-        if not isinstance(input_feed, Mapping):
-            raise InvalidArgument(f"The feed is a dict from names to arrays, not a {type(input_feed).__name__}.")
-        feeds = {name: value._value if type(value) is OrtValue else value for name, value in input_feed.items()}
-        engine = self._engine
+        if not isinstance(feeds, Mapping):
+            raise InvalidArgument(f"The feed is a dict from names to arrays, not a {type(feeds).__name__}.")
+        feeds = {name: value._value if type(value) is OrtValue else value for name, value in feeds.items()}
+        engine = self._engine_for(feeds)
         try:
-            results = self._call(engine, feeds, run_options)
+            plain = not (buffers or options or self._profile)
+            results = engine.run(feeds) if plain else self._call(engine, feeds, buffers, options)
+        except Fail:  # it was terminated
+            raise
         except FusileError as error:
             raise _kind_of_failure(engine, feeds)(str(error)) from error
-        return [results[self._output_places[name]] for name in output_names] if output_names else results
+        return [results[self._output_places[name]] for name in names] if names else results
 
-    def _call(self, engine: Engine, feeds: Mapping[str, Any], options: RunOptions | None) -> list[Any]:
-        if options and options.terminate:
-            raise FusileError("The call was stopped, because its `terminate` flag is set.")
-        if not (profile := self._profile):
-            return engine.run(feeds)
-        with profile.span("model_run"):
-            engine._trace(feeds, profile.add_kernel)
-            return engine.run(feeds)
+    def _call(
+        self, engine: Engine, feeds: Mapping[str, Any], buffers: Mapping[str, Array], options: RunOptions | None
+    ) -> list[Any]:
+        profile, into = self._profile, {self._output_places[name]: buffer for name, buffer in buffers.items()}
+        with options._heeded() if options else nullcontext(), profile.span("model_run") if profile else nullcontext():
+            return engine._run_with(feeds, profile.add_kernel if profile else None, into)
 
     def run_with_ort_values(
         self, output_names: Names, input_dict_ort_values: Mapping[str, OrtValue], run_options: RunOptions | None = None
@@ -141,7 +162,7 @@ class InferenceSession:
     def run_with_iobinding(self, iobinding: IOBinding, run_options: RunOptions | None = None) -> None:
         if iobinding._session is not self:
             raise ValueError("This IOBinding belongs to another session.")
-        iobinding._fill(partial(self.run, run_options=run_options))
+        iobinding._fill(partial(self._run, options=run_options))
 
     def end_profiling(self) -> str:
         """The file that it wrote, or "" if there was no profile to end."""
@@ -182,7 +203,7 @@ class InferenceSession:
     ) -> None:
         if (chosen := first_usable(providers or (), provider_options or ())) != self._provider:
             self._provider = chosen
-            self._engine = self._compile()
+            self._start(self._engine._source)
 
     def disable_fallback(self) -> None:
         """A session never changes its provider by itself."""
@@ -198,12 +219,13 @@ class InferenceSession:
 
 
 def _missing_inputs(engine: Engine, feeds: Mapping[str, Any]) -> list[str]:
-    return [name for name, shape in engine.inputs if name not in feeds and not isinstance(shape, OptionalShape)]
+    given = {*feeds, *overridden(engine._source, engine.inputs)}
+    return [name for name, shape in engine.inputs if name not in given and not isinstance(shape, OptionalShape)]
 
 
 def _kind_of_failure(engine: Engine, feeds: Mapping[str, Any]) -> type[FusileError]:
     try:
-        checked_inputs(engine.inputs, feeds)
+        engine._checked(feeds)
     except FusileError:
         return MissingInput if _missing_inputs(engine, feeds) else InvalidArgument
     return NodeFailure

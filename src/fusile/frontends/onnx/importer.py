@@ -25,6 +25,7 @@ from fusile.ir.op import make_op
 from fusile.ir.program import Program
 from fusile.ir.shape import CompoundShape
 from fusile.ops.custom import is_registered
+from fusile.progress import report
 
 _FOR_ONE_MACHINE = ("com.microsoft.nchwc.", "com.ms.internal.nhwc.")
 
@@ -113,6 +114,7 @@ class Scope:
         )
         self.workspace.attempt.imported.add(len(graph.schedule))
         for node in graph.schedule:
+            report(f"importing {node.origin}")
             self._import(node)
         if not all(name for name, _ in graph.outputs):
             raise FusileError("An output of the graph has no name.")

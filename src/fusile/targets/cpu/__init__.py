@@ -35,7 +35,7 @@ class Target:
         from fusile.targets.cpu.planning.plans import likeliest
         from fusile.targets.cpu.planning.tuning import Tuner
 
-        return Tuner(self._following, self.isa, self.threads, self.options.progress) if self.options.tune else likeliest
+        return Tuner(self._following, self.isa, self.threads) if self.options.tune else likeliest
 
     def _following(self, plan: Plan, module: Module) -> Executable:
         return compile_module(Target(Options(self.threads), self.isa, lambda at, plans: plan), module)
@@ -61,4 +61,4 @@ class Target:
     def load(self, module: Module) -> CpuExecutable:
         from fusile.targets.cpu.runtime.generation import generate
 
-        return generate(module, self.isa, self.native.crew, self.options.progress)
+        return generate(module, self.isa, self.native.crew)

@@ -86,7 +86,7 @@ class Target:
         return Target(replace(self.options, observe=None, offload_copy=True), self.device, self.candidates)
 
     def load(self, module: Module, outer: Sequence[str] = ()) -> GpuExecutable:
-        schedule, tuner = SCHEDULER.schedule(module, outer), Tuner(self.device, self.candidates, self.options.progress)
+        schedule, tuner = SCHEDULER.schedule(module, outer), Tuner(self.device, self.candidates)
         bodies = {id(body): Body(self._inner().load(body, known)) for body, known in hosted_bodies(schedule)}
         try:
             return GpuExecutable(schedule, tuner, bodies, self.options.precision == "tf32", self.options.offload_copy)

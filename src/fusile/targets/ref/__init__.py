@@ -9,7 +9,7 @@ from typing import Any
 from fusile.ir.evaluate import evaluate
 from fusile.ir.module import Instruction, Module
 from fusile.passes.runner import Pass
-from fusile.runtime.executable import BoundCall, Event, Tracer
+from fusile.runtime.executable import BoundCall, Destinations, Event, Tracer
 from fusile.targets import Options
 
 
@@ -25,7 +25,13 @@ class Interpreter:
     def bind(self, sizes: Mapping[str, int]) -> BoundCall:
         return partial(self._run, sizes)
 
-    def _run(self, sizes: Mapping[str, int], arguments: Sequence[Any], tracer: Tracer | None = None) -> list[Any]:
+    def _run(
+        self,
+        sizes: Mapping[str, int],
+        arguments: Sequence[Any],
+        tracer: Tracer | None = None,
+        into: Destinations | None = None,
+    ) -> list[Any]:
         began = time.perf_counter()
 
         def observe(at: Instruction, value: Any, known: Mapping[str, int]) -> None:

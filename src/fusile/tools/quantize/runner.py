@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from fusile.api import build_engine
 from fusile.ir.module import Module
 from fusile.ir.program import Program
+from fusile.progress import listening
 from fusile.runtime.sources import ProgramSource
 from fusile.targets import Target
 from fusile.tools.quantize.samples import Sample
@@ -43,7 +44,6 @@ def running_on(target: Target, show_progress: bool) -> Iterator[Runner]:
     from rich.progress import Progress
 
     console = Console(stderr=True)
-    with Progress(
-        console=console, transient=True, disable=not (show_progress and (console.is_terminal or console.is_jupyter))
-    ) as bar:
+    shown = show_progress and (console.is_terminal or console.is_jupyter)
+    with Progress(console=console, transient=True, disable=not shown) as bar, listening(lambda stage: None):
         yield Runner(target, bar, bar.add_task("reading the model", total=None))

@@ -6,7 +6,7 @@ import os
 import sys
 import weakref
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache, lru_cache
 from threading import Condition, RLock, Thread
@@ -14,6 +14,7 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
+from fusile.progress import report
 from fusile.targets.cpu.codegen.function import Code
 from fusile.targets.cpu.codegen.isa import Isa, host_isa
 
@@ -98,25 +99,25 @@ def object_code(code: Code, isa: Isa) -> bytes:
     return copy
 
 
-def compile_all(codes: Sequence[Code], isa: Isa, threads: int, progress: Callable[[str], None]) -> dict[str, bytes]:
+def compile_all(codes: Sequence[Code], isa: Isa, threads: int) -> dict[str, bytes]:
     """By name, their machine code. The longest go first, so that the threads end together.
 
     No executor serves here: it would refuse once the main thread has ended, while a server's others live on.
     """
     waiting, objects = deque(sorted(codes, key=lambda code: len(code.text))), dict[str, bytes]()
 
-    def work(report: Callable[[str], None]) -> None:
+    def work() -> None:
         with suppress(IndexError, RuntimeError):  # none is left; or one has failed, and will again below
             while code := waiting.pop():
                 report(f"generating code: {len(objects)} of {len(codes)} functions")
                 objects[code.name] = object_code(code, isa)
 
-    helpers = [Thread(target=work, args=[lambda _: None]) for _ in range(min(threads, _MOST_THREADS, len(codes)) - 1)]
+    helpers = [Thread(target=work) for _ in range(min(threads, _MOST_THREADS, len(codes)) - 1)]
     try:
         with suppress(RuntimeError):  # the system may allow no more threads
             for helper in helpers:
                 helper.start()
-        work(progress)
+        work()
     finally:
         waiting.clear()
         for helper in filter(Thread.is_alive, helpers):

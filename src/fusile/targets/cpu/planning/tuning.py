@@ -10,6 +10,7 @@ from fusile.ir.builtins import Literal
 from fusile.ir.dims import Dim
 from fusile.ir.module import Instruction, Module
 from fusile.ops.views import Transpose
+from fusile.progress import report
 from fusile.runtime.blocks import aligned_bytes
 from fusile.runtime.executable import Executable
 from fusile.storage.winners import Contest
@@ -25,14 +26,13 @@ class Tuner:
     compile_with: Callable[[Plan, Module], Executable]
     isa: Isa
     threads: int
-    progress: Callable[[str], None]
 
     def __call__(self, at: Instruction, plans: list[Plan]) -> Plan:
         trial = _alone(at)
         contest = Contest((self.isa, self.threads, str(trial)), plans)
         if winner := contest.winner():
             return winner
-        self.progress(f"tuning {at.describe()}")
+        report(f"tuning {at.describe()}")
         return contest.decide(self._time(trial, plans))
 
     def _time(self, trial: Module, plans: list[Plan]) -> list[float]:

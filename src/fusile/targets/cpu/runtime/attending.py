@@ -18,7 +18,7 @@ from fusile.ir.module import Instruction
 from fusile.ir.shape import Order
 from fusile.ops.views import inverse_order
 from fusile.runtime.bodies import Body
-from fusile.runtime.cancelling import POLL
+from fusile.runtime.cancelling import poll
 from fusile.runtime.executable import Event, Tracer, together
 from fusile.runtime.host import Host, suspect
 from fusile.runtime.schedule import Check, HostCall, Launch, Location, Reserve, Schedule, Step, walk
@@ -56,7 +56,7 @@ class Attendant:
 
     def finish(self, run: Callable[[int], int], status: int | None, tracer: Tracer | None) -> None:
         """Goes on from `status`, or else begins."""
-        self.frame[words.TRACING] = tracer is not None
+        self.frame[words.TRACING] = tracer is not None  # an interrupt may have set it
         while status != Status.DONE:
             began = time.perf_counter()
             status = run(self.workspace.address) if status is None else status
@@ -72,7 +72,7 @@ class Attendant:
         self.frame[words.TRACING] = 0
 
     def _attend(self, status: Status, step: Step, seconds: float, tracer: Tracer | None) -> None:
-        POLL.get()()
+        poll()
         if status == Status.PAUSED:
             return
         sizes = self.workspace.known_sizes()

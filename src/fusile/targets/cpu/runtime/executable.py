@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,12 +11,14 @@ import numpy as np
 from fusile.ir.builtins import Parameter
 from fusile.ir.capacity import room_beside
 from fusile.ir.dims import value_of
+from fusile.ir.dtypes import Array, DType
 from fusile.ir.evaluate import check_room
 from fusile.ir.module import Instruction
 from fusile.ops.cache import Append
 from fusile.runtime.blocks import expect_churn
 from fusile.runtime.bodies import Body
-from fusile.runtime.executable import Tracer
+from fusile.runtime.cancelling import WATCH
+from fusile.runtime.executable import Destinations, Tracer
 from fusile.runtime.host import host_steps_of
 from fusile.runtime.schedule import Schedule
 from fusile.targets.cpu.codegen.jit import Library
@@ -44,6 +46,7 @@ class CpuExecutable:
         ]
         results = list(zip(self.module.results, schedule.results, strict=True))
         self.supplied = [(at, region_word(where.region)) for at, (where, supplied) in results if where and supplied]
+        self.places = [place for place, (_, supplied) in enumerate(schedule.results) if supplied]
         self.others = [
             (place, at, where, parameters.index(at.inputs[0]) if isinstance(at.op, Append) else None)
             for place, (at, (where, supplied)) in enumerate(results)
@@ -83,7 +86,9 @@ class Binding:
         pairs = zip(executable.supplied, executable.kinds, strict=True)
         self.outputs = [(dims[kind], at.dtype, word) for (at, word), kind in pairs]
 
-    def __call__(self, arguments: Sequence[Any], tracer: Tracer | None = None) -> list[Any]:
+    def __call__(
+        self, arguments: Sequence[Any], tracer: Tracer | None = None, into: Destinations | None = None
+    ) -> list[Any]:
         """Each line here costs a small model a few percent."""
         executable = self.executable
         if executable.donated:
@@ -102,10 +107,12 @@ class Binding:
                     value = laid_out(value, order)
                     arguments = [*arguments[:index], value, *arguments[index + 1 :]]
                 frame[word] = address_of(value)
-            results = []
+            results, make = [], self._drawing_on(into) if into else np.empty
             for dims, dtype, word in self.outputs:
-                results.append(result := np.empty(dims, dtype))
+                results.append(result := make(dims, dtype))
                 frame[word] = address_of(result)
+            if watch := WATCH.get():
+                watch.reach(workspace.interrupt)
             if tracer or (status := executable.run(workspace.address)) or executable.copies:
                 attendant = Attendant(executable.steps, executable.bodies, workspace, arguments, self.bytes)
                 attendant.finish(executable.run, None if tracer else status, tracer)
@@ -117,6 +124,18 @@ class Binding:
             raise
         finally:
             executable.idle.append(workspace)
+
+    def _drawing_on(self, into: Destinations) -> Callable[[tuple[int, ...], DType], Array]:
+        """Gives the supplied results their memory, one after another."""
+        offers = map(into.get, self.executable.places)
+
+        def make(dims: tuple[int, ...], dtype: DType) -> Array:
+            offer = next(offers)
+            if offer is None or (offer.shape, offer.dtype) != (dims, dtype) or not offer.flags.carray:
+                return np.empty(dims, dtype)
+            return offer
+
+        return make
 
     def _prepare(self, workspace: Workspace) -> None:
         workspace.sizes = None

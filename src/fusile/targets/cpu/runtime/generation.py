@@ -1,6 +1,6 @@
 """Writing and compiling the kernels of a lowered module, and giving its weights their places."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import pairwise
 
 import numpy as np
@@ -10,6 +10,7 @@ from fusile.ir.dims import static
 from fusile.ir.dtypes import Array
 from fusile.ir.module import Instruction, Module
 from fusile.ops.memory import operands_of, unwrapped
+from fusile.progress import report
 from fusile.runtime.blocks import MAPPED_TABLE_BYTES, aligned_bytes, return_freed_memory
 from fusile.runtime.bodies import Body, hosted_bodies
 from fusile.runtime.schedule import Launch, Schedule
@@ -40,6 +41,7 @@ def write_code(schedule: Schedule, isa: Isa) -> tuple[Image, list[Code]]:
     kernels, shared = list[Code](), Sharing()
 
     def kernel_of(step: Launch) -> CompiledKernel:
+        report(f"writing kernel {len(kernels) + 1}")
         at = step.instruction
         kernel = shared(write_kernel(unwrapped(at.op), at.shape, tuple(x.shape for x in operands_of(at)), isa))
         kernels.append(kernel.code)
@@ -49,14 +51,12 @@ def write_code(schedule: Schedule, isa: Isa) -> tuple[Image, list[Code]]:
     return image, with_callees([*kernels, *own])
 
 
-def generate(
-    module: Module, isa: Isa, threads: Threads, progress: Callable[[str], None], outer: Sequence[str] = ()
-) -> CpuExecutable:
+def generate(module: Module, isa: Isa, threads: Threads, outer: Sequence[str] = ()) -> CpuExecutable:
     schedule = SCHEDULER.schedule(module, outer)
     image, codes = write_code(schedule, isa)
-    objects = compile_all(codes, isa, threads.seats, progress)
+    objects = compile_all(codes, isa, threads.seats)
     _gather_literals([at for at, _ in schedule.literals if not _stays(at.op.evaluate())])
-    bodies = {id(body): Body(generate(body, isa, threads, progress, known)) for body, known in hosted_bodies(schedule)}
+    bodies = {id(body): Body(generate(body, isa, threads, known)) for body, known in hosted_bodies(schedule)}
     return CpuExecutable(schedule, image, Library(objects), bodies, threads)
 
 

@@ -30,7 +30,7 @@ def launch_rows(isa: Isa) -> Code:
         with k.when(~alone):
             share_out(k, row, frame, tasks)
         failed = (frame + words.ERROR).atomic_load() > 0
-        with k.when(failed | (frame[words.TRACING] > 0)):
+        with k.when(failed | ((frame + words.TRACING).atomic_load() > 0)):
             frame[words.ERROR], frame[words.STEP] = 0, row[words.ROW_STEP]
             k.finish_with(failed.select(Status.FAILED, Status.LAUNCHED))
     return k.code()

@@ -68,6 +68,9 @@ class Workspace:
             self.frame[region_word(region)] = address_of(at.op.evaluate())
         weakref.finalize(self, _free, library, image.free, frame, schedule.regions).atexit = False
 
+    def interrupt(self) -> None:
+        self.frame[words.TRACING] = 1
+
     def bind(self, name: str, size: int) -> None:
         self.frame[self._symbols[name]] = size
 

@@ -10,7 +10,7 @@ from fusile.ir.evaluate import check_guards
 from fusile.ir.op import Op
 from fusile.ops.memory import unwrapped
 from fusile.runtime.bodies import Body
-from fusile.runtime.executable import BoundCall, Tracer
+from fusile.runtime.executable import BoundCall, Destinations, Tracer
 from fusile.runtime.host import host_steps_of
 from fusile.runtime.schedule import Check, Choose, Launch, Repeat, Schedule, Step, in_runs
 from fusile.targets.gpu.kernels.writing import Argument, Problem
@@ -68,7 +68,13 @@ class GpuExecutable:
         check_guards(self.module.guards, sizes)
         return partial(self._call, sizes)
 
-    def _call(self, sizes: Mapping[str, int], arguments: Sequence[Any], tracer: Tracer | None = None) -> list[Any]:
+    def _call(
+        self,
+        sizes: Mapping[str, int],
+        arguments: Sequence[Any],
+        tracer: Tracer | None = None,
+        into: Destinations | None = None,
+    ) -> list[Any]:
         """Calls take turns: on the host by a lock, and on the device by waiting for the stream of the one before."""
         workspace = self.workspace
         with workspace.lock, workspace.device.turn(workspace.last_stream, workspace.blocks.values()) as stream:

@@ -20,7 +20,7 @@ from fusile.ops.cache import Append, CacheFull
 from fusile.ops.custom import Custom
 from fusile.ops.memory import CopyFromDevice, CopyToDevice
 from fusile.runtime.bodies import Body
-from fusile.runtime.cancelling import POLL
+from fusile.runtime.cancelling import poll
 from fusile.runtime.executable import Event, Tracer, together
 from fusile.runtime.host import Host, Sizes, suspect
 from fusile.runtime.schedule import (
@@ -119,7 +119,7 @@ class Interpreter:
                     self._run_within(at, then if self._value(condition) > 0 else otherwise)
 
     def _run_within(self, at: Instruction, body: Sequence[Action]) -> None:
-        POLL.get()()
+        poll()
         try:
             self.run(body)
         except WrongGuess as wrong:
@@ -157,7 +157,7 @@ class Interpreter:
         if isinstance(at.op, CopyFromDevice):
             values[at] = self._copy_out(at, self._tensor(step.operands[0], at.input_shapes[0]))
             return
-        POLL.get()()
+        poll()
         if isinstance(at.op, Custom) and is_device_custom(at):
             result = compute_on_device(at.op, list(map(self._tensor, step.operands, at.input_shapes)), self.device)
         else:

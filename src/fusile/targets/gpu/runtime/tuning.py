@@ -1,7 +1,7 @@
 """Choosing each kernel's plan: the likeliest few are compiled and timed, once, and the winner is remembered."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
@@ -9,6 +9,7 @@ import loky
 
 from fusile.errors import FusileError
 from fusile.ir.dims import value_of
+from fusile.progress import report, reported
 from fusile.storage.winners import Contest
 from fusile.targets.gpu.codegen import jit
 from fusile.targets.gpu.kernels.writing import Choices, Problem, WrittenKernel, reach
@@ -25,13 +26,13 @@ _ALIGNMENT = 256
 class Tuner:
     device: Device
     candidates: int
-    progress: Callable[[str], None]
     _chosen: dict[tuple[Problem, Choices], WrittenKernel] = field(default_factory=dict)
 
     def kernels(self, problems: Iterable[Problem], sizes: Mapping[str, int]) -> dict[Problem, WrittenKernel]:
         choices = {problem: problem.choices(sizes, self.candidates) for problem in problems}
         if new := [case for case in choices.items() if case not in self._chosen]:
-            self._choose(new, sizes)
+            with reported("Fusile is compiling kernels for this call"):
+                self._choose(new, sizes)
         return {case[0]: self._chosen[case] for case in choices.items()}
 
     def _choose(self, cases: Sequence[tuple[Problem, Choices]], sizes: Mapping[str, int]) -> None:
@@ -46,12 +47,12 @@ class Tuner:
         with ThreadPoolExecutor(loky.cpu_count()) as pool:  # Triton releases the GIL while it compiles
             for code, fitting in zip(codes, pool.map(lambda code: jit.fits(code, arch), codes), strict=True):
                 fits[code] = fitting
-                self.progress(f"generating code: {len(fits)} of {len(codes)} kernels")
+                report(f"generating code: {len(fits)} of {len(codes)} kernels")
         for case, contest, kernels in zip(cases, contests, entrants, strict=True):
             if not any(fits[kernel.code] for kernel in kernels):
                 raise FusileError(f"No kernel for {kernels[0].code.name} fits the shared memory of {self.device.name}.")
             if len(kernels) > 1:
-                self.progress(f"tuning {kernels[0].code.name}")
+                report(f"tuning {kernels[0].code.name}")
                 trial = _Trial(self.device, case[0], sizes)
                 seconds = [trial.seconds(kernel) if fits[kernel.code] else math.inf for kernel in kernels]
                 kernels = [kernels[contest.plans.index(contest.decide(seconds))]]
