@@ -108,8 +108,9 @@ def compile_all(codes: Sequence[Code], isa: Isa, threads: int) -> dict[str, byte
 
     def work() -> None:
         with suppress(IndexError, RuntimeError):  # none is left; or one has failed, and will again below
-            while code := waiting.pop():
+            while True:
                 report(f"generating code: {len(objects)} of {len(codes)} functions")
+                code = waiting.pop()
                 objects[code.name] = object_code(code, isa)
 
     helpers = [Thread(target=work) for _ in range(min(threads, _MOST_THREADS, len(codes)) - 1)]
