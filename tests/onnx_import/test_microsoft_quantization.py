@@ -116,6 +116,16 @@ def test_matmul_n_bits(target, bits, depth, zeros):
     assert_agrees(model, target, feeds)
 
 
+@pytest.mark.parametrize("zeros", ["none", "packed"])
+def test_accuracy_level_4_rounds_the_activations_as_onnxruntime_does(target, zeros):
+    (exact, feeds), (model, _) = n_bits(4, 80, zeros), n_bits(4, 80, zeros, accuracy_level=4)
+    [y], [floats], [rounded] = (
+        fusile.compile(model, target).run(feeds),
+        *(run_onnxruntime(x, feeds) for x in (exact, model)),
+    )
+    assert np.linalg.norm(y - rounded) < 0.01 * np.linalg.norm(y - floats)
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [

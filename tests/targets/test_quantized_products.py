@@ -11,6 +11,7 @@ from fusile.ops.fused import Fused
 from fusile.ops.memory import unwrapped
 from fusile.targets import Options, cpu
 from fusile.targets.cpu.codegen.isa import Isa, host_isa
+from fusile.targets.cpu.microkernels.catalogue import block_microkernel
 from fusile.targets.cpu.microkernels.microkernel import WORD
 from fusile.targets.cpu.ops.integer_panels import NO_PLACE, IntegerPanels
 from tests.oracle import assert_same, node_model, parse_model
@@ -269,6 +270,54 @@ def test_weights_stay_narrow(seed):
     [product] = [at for names, at in kernels(lowered(model)) if "packed_dequantizing_matmul" in names]
     per_byte = 2 if seed % 4 >= 2 and depth % 8 == group % 8 == 0 else 1
     assert product.inputs[1].dtype.itemsize * product.inputs[1].dims[1] == depth // per_byte
+
+
+def block_product(rng, dtype, depth, group, block, columns, zeros):
+    """Two products that share their rounded activations."""
+    program, groups = fusile.Program(), -(-depth // group)
+    add, literal = program.main.add_instruction, program.main.add_literal
+    x = program.main.add_parameter("x", fusile.Shape("float32", [2, fusile.Dim("n"), depth]))
+    rounded, results = add(fusile.make_op("round_in_blocks", block=block), x), []
+    for width in (columns, 5):
+        levels = (
+            bell_shaped(rng, 60, depth, width).clip(-64, 64)
+            if dtype == "7 bits"
+            else integers(rng, dtype, depth, width)
+        )
+        parts = [scales(rng, groups, width), *[integers(rng, levels.dtype, groups, width)] * zeros]
+        operands = [levels, *(part.repeat(group, 0)[:depth] for part in parts)]
+        weights = add(fusile.make_op("dequantizelinear"), *map(literal, operands))
+        results.append(add(fusile.make_op("matmul"), rounded, weights))
+    program.main.add_return(results)
+    return program
+
+
+@pytest.mark.parametrize("seed", range(15))
+def test_blocks_of_activations_are_summed_in_integers(seed):
+    rng, machine = np.random.default_rng(seed), list(MACHINES.values())[(seed + seed // 5) % len(MACHINES)]
+    dtype = (ml_dtypes.uint4, ml_dtypes.int4, np.int8, np.uint8, "7 bits")[seed % 5]
+    depth, group, block = [(96, 32, 32), (70, 16, 8), (200, 128, 128), (37, 37, 32), (64, 32, 16), (256, 256, 64)][
+        seed % 6
+    ]
+    program = block_product(rng, dtype, depth, group, block, int(rng.integers(1, 130)), seed % 4 < 2 and seed % 5 < 4)
+    engine, packed = compile_for(program, machine), fusile.Program(program.main.copy())
+    fusile.passes.run_passes(packed.main, cpu.Target(Options(), machine).passes())
+    for rows in (0, 1, 7):
+        x = rng.standard_normal((2, rows, depth), np.float32)
+        x[0, :1] = 3  # the greatest level throughout, which would saturate first
+        for results in (engine.run({"x": x}), packed.evaluate({"x": x})):
+            assert_same(results, program.evaluate({"x": x}), 1e-5, 30.0)
+    micro = block_microkernel(machine)
+    in_integers = micro is not None and (not micro.saturates or seed % 5 not in (2, 3))
+    assert ("packed_block_matmul" in str(packed), engine.host_steps) == (in_integers, [])
+
+
+def test_a_block_that_is_not_finite_spoils_only_its_row(target):
+    program = block_product(rng := np.random.default_rng(0), ml_dtypes.uint4, 64, 32, 32, 20, True)
+    x = rng.standard_normal((2, 3, 64), np.float32)
+    x[0, 0, 40], x[0, 1, 3], x[1, 0] = np.nan, np.inf, 0
+    y = fusile.compile(program, target).run({"x": x})[0].reshape(6, 20)
+    assert not np.isfinite(y[:2]).any() and np.isfinite(y[2:]).all() and not y[3].any()
 
 
 @pytest.mark.parametrize("dims", [(), (30,), (30, 2)], ids=["per tensor", "per row", "blocked"])

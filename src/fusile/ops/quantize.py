@@ -1,11 +1,13 @@
 """Linear quantization. The scale and the zero point broadcast against the data."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 
 from fusile.errors import FusileError
 from fusile.ir.dtypes import FLOAT32, FLOAT64, UINT8, Array, DType, as_dtype, finite_range, is_float, is_integer
+from fusile.ir.op import Op
 from fusile.ir.shape import Shape
 from fusile.ops.pointwise import Pointwise
 
@@ -67,3 +69,31 @@ class DequantizeLinear(Pointwise, name="dequantizelinear"):
         wide = self.product_type(x.dtype, scale.dtype)
         steps = x.astype(wide) if zero is None else x.astype(wide) - zero.astype(wide)
         return np.asarray(steps * scale.astype(wide))
+
+
+@dataclass(frozen=True)
+class RoundInBlocks(Op, name="round_in_blocks"):
+    """Float32 as it comes back from int8, where each `block` elements of a row share the scale that their peak sets.
+
+    A row's last block may be shorter. A product that reads the result can sum each block in integers.
+    """
+
+    block: int
+    limit: ClassVar[int] = 127
+    least_scale: ClassVar[float] = float(np.finfo(FLOAT32).tiny)
+
+    def infer(self, x: Shape) -> Shape:
+        if type(x) is not Shape or x.dtype != FLOAT32 or not x.rank or self.block < 1:
+            raise FusileError(f"it takes rows of float32 and a positive block, not {x} and {self.block}")
+        return x.as_standard()
+
+    def steps_and_scales(self, x: Array) -> tuple[Array, Array]:
+        """As [..., blocks, block] and [..., blocks, 1]."""
+        whole = np.pad(x, [*[(0, 0)] * (x.ndim - 1), (0, -x.shape[-1] % self.block)])
+        blocks = whole.reshape(*x.shape[:-1], whole.shape[-1] // self.block, self.block)
+        scales = np.maximum(np.abs(blocks).max(-1, keepdims=True) / self.limit, self.least_scale)
+        return np.rint(blocks / scales), scales
+
+    def evaluate(self, x: Array) -> Array:
+        steps, scales = self.steps_and_scales(x)
+        return (steps * scales).reshape(*x.shape[:-1], steps.shape[-2] * self.block)[..., : x.shape[-1]]

@@ -8,6 +8,7 @@ from fusile.ir.dtypes import FLOAT32, FLOAT64, INT32, INT64, Array, DType
 from fusile.ir.guards import Guard
 from fusile.ir.shape import Shape
 from fusile.ops.matmul import MatMul
+from fusile.ops.quantize import RoundInBlocks
 from fusile.ops.window import Convolution
 
 
@@ -48,9 +49,13 @@ class IntegerConvolution(Convolution, name="integer_convolution"):
 
 @dataclass(frozen=True)
 class DequantizingMatMul(MatMul, name="dequantizing_matmul"):
-    """`a @ ((levels - zeros) * scales)`, where each row of `scales` and `zeros` serves `group` rows of `levels`."""
+    """`a @ ((levels - zeros) * scales)`, where each row of `scales` and `zeros` serves `group` rows of `levels`.
+
+    With a `block`, `a` first goes through `round_in_blocks`. No block then lies in two groups.
+    """
 
     group: int = 1
+    block: int = 0
 
     def infer(self, a: Shape, levels: Shape, *parameters: Shape) -> Shape:
         return super().infer(a, retyped(levels, a.dtype))
@@ -60,6 +65,7 @@ class DequantizingMatMul(MatMul, name="dequantizing_matmul"):
 
     def evaluate(self, a: Array, levels: Array, *parameters: Array) -> Array:
         scales, zeros = (each.repeat(self.group, axis=0)[: len(levels)] for each in parameters)
+        a = RoundInBlocks(self.block).evaluate(a) if self.block else a
         return super().evaluate(a, (levels.astype(FLOAT32) - zeros) * scales)
 
     def flops(self, result: Shape, a: Shape, levels: Shape, *parameters: Shape) -> Size:

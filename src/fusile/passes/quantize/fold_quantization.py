@@ -9,7 +9,7 @@ from fusile.ir.module import Instruction, Module
 from fusile.ops.indexing import Gather
 from fusile.ops.matmul import MatMul
 from fusile.ops.pointwise import Convert, Mul, Sub
-from fusile.ops.quantize import DequantizeLinear, QuantizeLinear
+from fusile.ops.quantize import DequantizeLinear, QuantizeLinear, RoundInBlocks
 from fusile.ops.quantized_products import DequantizingMatMul, IntegerConvolution, IntegerMatMul
 from fusile.ops.views import Reshape, Transpose
 from fusile.ops.window import Convolution, MaxPool
@@ -25,6 +25,7 @@ from fusile.passes.quantize.quantized_operands import (
 from fusile.passes.rewriting import rewrite, rule
 
 LEAST_GROUP = 8  # with fewer weights for each scale, little memory is saved
+_BLOCKS = 8, 16, 32, 64, 128, 256  # that fill whole words of nibbles, and whose sums float32 holds exactly
 _SAFE_SCALES = 1e-30, 1e30  # that take any byte to a normal float32
 
 
@@ -116,6 +117,9 @@ def fold_matmul(at: Instruction) -> Instruction | None:
     if at.dtype == INT32 or (group := run_length(w.scales, w.zeros)) < LEAST_GROUP:
         return None
     scales, zeros = (Literal(each[::group].copy())() for each in (w.scales, w.zeros))
+    block = a.op.block if isinstance(a.op, RoundInBlocks) else 0
+    if block in _BLOCKS and (group % block == 0 or group == len(w.levels)):
+        return DequantizingMatMul(group=group, block=block)(*a.inputs, Literal(w.levels)(), scales, zeros)
     return DequantizingMatMul(group=group)(a, Literal(w.levels)(), scales, zeros)
 
 

@@ -20,7 +20,9 @@ from fusile.ir.dtypes import (
 from fusile.ir.guards import Guard
 from fusile.ops.conversions import bit_width
 from fusile.ops.indexing import check_index_type
-from fusile.ops.quantize import DequantizeLinear
+from fusile.ops.quantize import DequantizeLinear, RoundInBlocks
+
+_INT8_LEVEL = 4
 
 # The numbers that bitsandbytes' codes stand for: a float of four bits, and quantiles of the normal distribution.
 _FP4 = np.outer([1, -1], [0, 1 / 16, 8, 12, 4, 6, 2, 3]).ravel() / 12
@@ -49,7 +51,7 @@ def matmul_n_bits(
     accuracy_level: int = 0,
     weight_prepacked: int = 0,
 ) -> Value:
-    """`accuracy_level` is a least accuracy for `a`, which keeps its own."""
+    """`accuracy_level` is a least accuracy for `a`. Only that of int8 gains anything."""
     if weight_prepacked:
         raise FusileError("weights that are prepacked for CUDA are not supported")
     if bits not in (2, 4, 8) or min(K, N, block_size) < 1:
@@ -69,6 +71,8 @@ def matmul_n_bits(
         weights = dequantize(site, levels, scales, zero, axis=1, block=block_size)
     else:
         weights = apply(DequantizeLinear(), levels, scales.gather(g_idx, 1), zero.gather(g_idx, 1))
+    if accuracy_level == _INT8_LEVEL and a.dtype == FLOAT32 and g_idx is None and not is_float(zeros.dtype):
+        a = apply(RoundInBlocks(block_size), a)
     y = matmul(a, weights.transpose(1, 0))
     return y if bias is None else y + bias
 

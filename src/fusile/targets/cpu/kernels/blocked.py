@@ -132,7 +132,7 @@ class BlockedProduct:
     ) -> None:
         """The arguments are as in `Task`."""
         k, tile = self.k, self.tile
-        self.sums = k.scratch(tile.sums, self.column_blocks.longest, self.height, tile.columns)
+        self.sums = k.scratch(self.result.anchor.dtype, self.column_blocks.longest, self.height, tile.columns)
         self.offsets = k.scratch(INT64, self.height)
         with k.loop(rows) as row:
             index = zip(k.unravel(first_row + row, self.row_dims), self.row_strides, strict=True)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from fusile.ir.dims import Size
-from fusile.ir.dtypes import FLOAT64, INT32, INT64, Array, DType
+from fusile.ir.dtypes import FLOAT64, INT32, INT64, UINT8, Array, DType
 from fusile.ir.shape import Shape
 from fusile.ops.matmul import MatMul
 from fusile.ops.pointwise import Binary
@@ -13,10 +13,21 @@ from fusile.ops.quantize import QuantizeLinear
 from fusile.ops.quantized_products import DequantizingMatMul, retyped
 from fusile.targets.cpu.microkernels.microkernel import WORD
 from fusile.targets.cpu.ops.integer_panels import IntegerPanels
-from fusile.targets.cpu.ops.packed import Blocked, PackedConvolution, channels_first, unpacked
+from fusile.targets.cpu.ops.packed import Blocked, PackedConvolution, as_words, channels_first, from_words, unpacked
 
-NIBBLE_SHIFTS = (0, 8, 16, 24, 4, 12, 20, 28)
-NIBBLES = len(NIBBLE_SHIFTS)
+NIBBLES = 2 * WORD
+LARGEST_NIBBLE = 15
+
+
+def as_nibbles(levels: Array) -> Array:
+    """Eight rows of uint8 in one of int32: the first four in the low halves of its bytes."""
+    words = as_words(levels)
+    return np.asarray(words[..., 0::2, :] | words[..., 1::2, :] << 4)
+
+
+def from_nibbles(words: Array) -> Array:
+    halves = np.stack([words, words >> 4], axis=-2).reshape(*words.shape[:-2], -1, words.shape[-1])
+    return from_words(halves, UINT8) & LARGEST_NIBBLE
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,7 +85,7 @@ class PackedDequantizingMatMul(Blocked, name="packed_dequantizing_matmul"):
     def evaluate(self, a: Array, *panels: Array) -> Array:
         levels, scales, *zeros = (unpacked(each, self.columns) for each in panels)
         if self.per_line == NIBBLES:
-            levels = np.stack([levels >> shift & 0xF for shift in NIBBLE_SHIFTS], axis=1).reshape(-1, self.columns)
+            levels = from_nibbles(levels)
         plain = DequantizingMatMul(group=self.group)
         return plain.evaluate(a, levels, scales, zeros[0] if zeros else np.zeros_like(scales))
 

@@ -1,7 +1,5 @@
 """Putting the quantized products into the forms that have kernels."""
 
-from functools import reduce
-
 import numpy as np
 
 from fusile.ir.builtins import Literal
@@ -21,17 +19,17 @@ from fusile.targets.cpu.ops.integer_panels import IntegerPanels
 from fusile.targets.cpu.ops.integer_winograd import IntegerWinograd, transform_weights
 from fusile.targets.cpu.ops.packed import Pack, extended, is_depthwise
 from fusile.targets.cpu.ops.packed_quantized import (
-    NIBBLE_SHIFTS,
+    LARGEST_NIBBLE,
     NIBBLES,
     PackedDequantizingMatMul,
     PackedIntegerConvolution,
     PackedIntegerMatMul,
+    as_nibbles,
 )
 from fusile.targets.cpu.ops.winograd import tiled_axes
+from fusile.targets.cpu.passes.pack_integer_blocks import pack_block_matmul
 from fusile.targets.cpu.passes.pack_weights import padded_pixels
 from fusile.targets.cpu.planning.plans import Plan, Planner, likeliest, plans_for
-
-_NIBBLE = 15
 
 
 def pack_quantized(module: Module, isa: Isa, threads: int = 1, choose: Planner = likeliest) -> None:
@@ -41,6 +39,8 @@ def pack_quantized(module: Module, isa: Isa, threads: int = 1, choose: Planner =
     def pack(at: Instruction) -> Instruction | None:
         if is_depthwise(at):
             return None
+        if isinstance(at.op, DequantizingMatMul) and at.op.block:
+            return pack_block_matmul(at, isa, threads, choose)
         plan = choose(at, plans_for(at, isa, threads))
         if isinstance(at.op, DequantizingMatMul):
             return _dequantizing_matmul(at, at.op, plan)
@@ -134,15 +134,12 @@ def stored_levels(levels: Array, scales: Array, zeros: Array, group: int) -> tup
     low, high = int(levels.min()), int(levels.max())
     centre_fits = max(high - int(zeros.min()), int(zeros.max()) - low) <= np.iinfo(INT8).max
     per_line = (
-        NIBBLES if high - low <= _NIBBLE and centre_fits and group % NIBBLES == levels.shape[-2] % NIBBLES == 0 else 1
+        NIBBLES
+        if high - low <= LARGEST_NIBBLE and centre_fits and group % NIBBLES == levels.shape[-2] % NIBBLES == 0
+        else 1
     )
     if per_line == NIBBLES:
-        nibbles = levels - levels.dtype.type(low)
-        stored = reduce(
-            np.bitwise_or,
-            (nibbles[..., row::NIBBLES, :].astype(INT32) << shift for row, shift in enumerate(NIBBLE_SHIFTS)),
-        )
-        zeros = zeros - low
+        stored, zeros = as_nibbles((levels - levels.dtype.type(low)).astype(UINT8)), zeros - low
     else:
         shift = 128 if high > np.iinfo(INT8).max else 0
         stored, zeros = (levels - levels.dtype.type(shift)).astype(INT8), zeros - shift

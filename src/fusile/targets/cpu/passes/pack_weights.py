@@ -152,12 +152,12 @@ def _known(at: Instruction) -> Array | None:
     return data
 
 
-def stored_weights(weights: Array, isa: Isa, rounded: DType | None) -> Array:
+def stored_weights(weights: Array, isa: Isa, rounded: DType | None = None, least: int = _NARROWED_FROM) -> Array:
     """Weights that are 16-bit values, or are `rounded` to some, are stored as such: half the memory traffic."""
     if weights.dtype != FLOAT32:
         return weights
     widened_quickly = [BFLOAT16, FLOAT16] if isa.has("f16c") or not isa.is_x86 else [BFLOAT16]
-    kinds = widened_quickly if weights.size >= _NARROWED_FROM else []
+    kinds = widened_quickly if weights.size >= least else []
     if rounded is not None:
         return weights.astype(rounded).astype(rounded if rounded in kinds else FLOAT32, copy=False)
     return next((weights.astype(narrow) for narrow in kinds if _is_exact(weights, narrow)), weights)

@@ -14,7 +14,7 @@ from fusile.ir.module import Instruction
 from fusile.ops.quantized_products import DequantizingMatMul, IntegerConvolution, IntegerMatMul
 from fusile.ops.window import Convolution
 from fusile.targets.cpu.codegen.isa import Isa
-from fusile.targets.cpu.microkernels.catalogue import microkernels_for
+from fusile.targets.cpu.microkernels.catalogue import block_microkernel, microkernels_for
 from fusile.targets.cpu.microkernels.microkernel import Microkernel
 from fusile.targets.cpu.microkernels.routines import NARROW_STREAMS
 from fusile.targets.cpu.ops import integer_winograd, winograd
@@ -91,7 +91,8 @@ def _direct_plans(
     at: Instruction, sizes: Sizes, isa: Isa, threads: int, narrow: DType | None
 ) -> Iterator[tuple[float, Plan]]:
     if isinstance(at.op, DequantizingMatMul):
-        yield 0, _blocks(at, sizes, microkernels_for(isa, at.dtype, at.dtype)[0], threads)
+        of_bytes = block_microkernel(isa) if at.op.block else None
+        yield 0, _blocks(at, sizes, of_bytes or microkernels_for(isa, at.dtype, at.dtype)[0], threads)
         return
     types = [UINT8 if isinstance(at.op, IntegerMatMul | IntegerConvolution) else at.dtype]
     if narrow is not None and narrow == BFLOAT16 and _has_whole_pairs(at):
@@ -119,7 +120,7 @@ def _blocks(at: Instruction, sizes: Sizes, micro: Microkernel, threads: int) -> 
             width = ceil(width / 2)
         else:
             rows = ceil(rows / micro.rows / 2) * micro.rows
-    if isinstance(at.op, DequantizingMatMul):  # a single row would do the work of the missing ones anyway
+    if isinstance(at.op, DequantizingMatMul) and not at.op.block:  # a single row would do the missing ones' work anyway
         return Plan(micro, rows, ceil(width / NARROW_STREAMS) * NARROW_STREAMS, depth)
     fair = (fewer for fewer in range(width, width // 2, -1) if ceil(panels / fewer) % threads == 0)
     return Plan(micro, rows, next(fair, width), depth)

@@ -1,0 +1,183 @@
+"""Quantizing activations in blocks, and multiplying them with narrow weights."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+
+import numpy as np
+
+from fusile.ir.dims import static
+from fusile.ir.dtypes import FLOAT32, INT8, INT32, UINT8, DType
+from fusile.ops.quantize import RoundInBlocks
+from fusile.targets.cpu.codegen.function import Code, Function
+from fusile.targets.cpu.codegen.kernel import CACHE_LINE, Kernel
+from fusile.targets.cpu.codegen.pointer import Pointer
+from fusile.targets.cpu.codegen.tensor import Lanes, Tensor
+from fusile.targets.cpu.codegen.value import Operand, Value
+from fusile.targets.cpu.kernels.blocked import BlockedProduct, Task
+from fusile.targets.cpu.kernels.epilogue import Epilogue
+from fusile.targets.cpu.kernels.registry import kernel
+from fusile.targets.cpu.microkernels.microkernel import WORD, Microkernel
+from fusile.targets.cpu.ops.integer_blocks import TRAILER, PackedBlockMatMul, QuantizeBlocks
+from fusile.targets.cpu.ops.packed_quantized import LARGEST_NIBBLE, NIBBLES
+
+_EACH_BYTE = 0x01010101
+_UNROLLED = 8  # lines
+_AHEAD = 4096  # bytes, by which a single row's prefetches lead
+
+
+@kernel(QuantizeBlocks)
+def quantize_blocks(k: Kernel, op: QuantizeBlocks, result: Tensor, x: Tensor) -> None:
+    *rows, depth = x.dims
+    with k.parallel(rows, depth) as row:
+        for block in k.vector_loop(depth, op.block):
+            values = x[*row, block].splat(op.block)
+            peak = values.bitcast(INT32) & np.iinfo(INT32).max  # as integers, NaN is the greatest
+            while peak.lanes > 1:
+                peak = Value.at_least(*peak.halves())
+            scale = (peak.bitcast(FLOAT32) / RoundInBlocks.limit).at_least(RoundInBlocks.least_scale)
+            total = levels = (values / scale).nearest_integer()
+            while total.lanes > 1:
+                total = Value.__add__(*total.halves())
+            start = block.start // op.block * (op.block + TRAILER)
+            with k.masked(None):
+                for offset, part in ((0, levels.convert(INT8)), (op.block, scale), (op.block + WORD, total)):
+                    stored = part.bitcast(UINT8)
+                    result[*row, Lanes(start + offset, stored.lanes)] = stored
+
+
+@kernel(PackedBlockMatMul)
+def block_matmul(k: Kernel, op: PackedBlockMatMul, result: Epilogue, blocks: Tensor, *panels: Tensor) -> None:
+    _BlockProduct(k, op, result, blocks, panels).write()
+
+
+@dataclass(frozen=True)
+class _Panel:
+    """What a routine needs to know of the weights that it reads."""
+
+    block: int
+    group: int
+    nibbles: bool
+    scales: DType | None
+    zero: int | None
+
+
+def _lines(words: Value, nibbles: bool) -> list[Value]:
+    return [half & LARGEST_NIBBLE * _EACH_BYTE for half in (words, words >> 4)] if nibbles else [words]
+
+
+class _BlockProduct(BlockedProduct):
+    """Tiles share a panel whose nibbles are unpacked in cache. Fewer rows read the weights as they lie."""
+
+    def __init__(
+        self, k: Kernel, op: PackedBlockMatMul, result: Epilogue, blocks: Tensor, panels: Sequence[Tensor]
+    ) -> None:
+        super().__init__(k, op, result, blocks, panels[0], 0)
+        self.tile, self.may_be_one_row, self.inlines = replace(self.tile, chain=op.chain), False, False
+        self.panels, self.blocks = panels, static(self.depth) // (op.block + TRAILER)
+        self.stored = _Panel(op.block, op.group, op.nibbles, panels[1].dtype if op.scaled else None, op.zero)
+
+    def _multiply(self, task: Task, inlined: Value) -> None:
+        k, tile = self.k, self.tile
+        size = self.b.shape.strides[0] * WORD
+        tiles = (task.rows + (tile.rows - 1)) // tile.rows
+        with k.loop(task.last, start=task.first) as panel:
+            levels, *parameters = (each.at(panel).pointer for each in self.panels)
+            shared = task.a, self.offsets.pointer, task.rows, self.sums.at(panel - task.first).pointer, self.blocks
+            with k.when(few := task.rows < tile.rows):
+                routine = _routine(replace(tile, rows=1), self.stored)
+                k.invoke(routine, *shared, levels.cast(UINT8) + _AHEAD, CACHE_LINE, levels, *parameters)
+            with k.when(~few):
+                following = (panel + 1 < task.last).select(panel + 1, task.then)
+                form, lines = self._as_bytes(panel)
+                pace = (k.index(size) // (tiles * (self.blocks * _prefetches(tile, form))) + 1).at_most(CACHE_LINE)
+                read = parameters[: (form.scales is not None) + (form.zero is None)]
+                k.invoke(_routine(tile, form), *shared, self.b.at(following).pointer, pace, lines, *read)
+
+    def _as_bytes(self, panel: Value) -> tuple[_Panel, Pointer]:
+        """Unpacked nibbles also move to one zero point, which spares the tile a multiplication."""
+        k, stored, columns = self.k, self.stored, Lanes(self.k.index(0), self.tile.columns)
+        if not stored.nibbles:
+            return stored, self.b.at(panel).pointer
+        lines = k.scratch(INT32, self.b.dims[1], 2, self.tile.columns)
+        with k.loop(self.blocks) as block:
+            shift: Operand = 0
+            if stored.zero is None:
+                shift = (
+                    LARGEST_NIBBLE - self.panels[-1][panel, block // stored.group, columns].convert(INT32)
+                ) * _EACH_BYTE
+            with k.loop((block + 1) * (count := stored.block // NIBBLES), start=block * count) as line:
+                for half, words in enumerate(_lines(self.b[panel, line, columns], nibbles=True)):
+                    lines[line, half, columns] = words + shift
+        return replace(
+            stored, nibbles=False, zero=LARGEST_NIBBLE if stored.zero is None else stored.zero
+        ), lines.pointer
+
+
+def _prefetches(micro: Microkernel, panel: _Panel) -> int:
+    """For each block. A single row must fetch as much as it reads, and tiles take turns."""
+    size = panel.block * micro.columns // (2 if panel.nibbles else 1)
+    return -(-size // (CACHE_LINE * (1 if micro.rows == 1 else 2 * micro.rows)))
+
+
+@cache
+def _routine(micro: Microkernel, panel: _Panel) -> Code:
+    """Any number of rows times a whole panel. Memory from `ahead` on is prefetched, in steps of `pace` bytes."""
+    k, width = Function(micro.isa), micro.columns
+    integer, pointer = k.integer_parameter, k.pointer_parameter
+    a, offsets, rows, sums, blocks = pointer(UINT8), pointer(), integer(), pointer(FLOAT32), integer()
+    ahead, pace, levels = pointer(UINT8), integer(), pointer(INT32)
+    scales = None if panel.scales is None else pointer(panel.scales)
+    zeros = pointer(UINT8) if panel.zero is None else None
+    fetched, starts = k.var(0), range(0, width, micro.lanes)
+    block_words = panel.block // (NIBBLES if panel.nibbles else WORD) * width
+
+    def vectors(line: Pointer) -> list[Value]:
+        if micro.rows == 1:
+            (line.cast(UINT8) + _AHEAD // 8).prefetch()
+        return [(line + start).load(micro.lanes) for start in starts]
+
+    with k.loop(rows, step=micro.rows) as top:
+        left = [a + offsets[(top + row).at_most(rows - 1)] for row in range(micro.rows)]
+        totals = [[k.var(k.constant(0, FLOAT32).splat(micro.lanes)) for _ in starts] for _ in left]
+        with k.loop(blocks) as block:
+            for _ in range(_prefetches(micro, panel)):
+                (ahead + fetched.value).prefetch()
+                fetched.value += pace
+            records, group = [row + block * (panel.block + TRAILER) for row in left], block // panel.group * width
+            points: Sequence[Operand] = [panel.zero or 0] * len(starts)
+            if zeros:
+                points = [zero.convert(INT32) for zero in vectors(zeros + group)]
+            exact = _block_sums(micro, panel, records, levels + block * block_words, points)
+            factors = vectors(scales + group) if scales else [k.constant(1, FLOAT32)] * len(starts)
+            for record, row, own in zip(records, totals, exact, strict=True):
+                scale = (record + panel.block).cast(FLOAT32).load()
+                for total, part, factor in zip(row, own, factors, strict=True):
+                    total.value = (part.convert(FLOAT32) * factor).multiply_add(scale, total.value)
+        for number, row in enumerate(totals):
+            for start, total in zip(starts, row, strict=True):
+                (sums + ((top + number) * width + start)).store(total.value)
+    return k.code()
+
+
+def _block_sums(
+    micro: Microkernel, panel: _Panel, records: Sequence[Pointer], levels: Pointer, zeros: Sequence[Operand]
+) -> list[list[Value]]:
+    """Of one block, for each row's record and each vector of columns, whose zero points are `zeros`."""
+    k, lanes, count, per_word = levels.function, micro.lanes, panel.block // WORD, 2 if panel.nibbles else 1
+    added = [(record + (panel.block + WORD)).cast(INT32).load() for record in records]
+    sums = [[k.var((row * (micro.centre - zero)).splat(lanes)) for zero in zeros] for row in added]
+    unrolled, step = min(count, _UNROLLED), max(micro.chain, per_word)
+    with k.loop(count, step=unrolled) as first:
+        for line in (first + offset for offset in range(0, unrolled, step)):
+            stored = [levels + (line // per_word + number) * micro.columns for number in range(step // per_word)]
+            right = [
+                [each for words in stored for each in _lines((words + start).load(lanes), panel.nibbles)]
+                for start in range(0, micro.columns, lanes)
+            ]
+            for at in range(0, step, micro.chain):
+                for record, row in zip(records, sums, strict=True):
+                    left = [record.cast(INT32)[line + (at + number)].splat(lanes) for number in range(micro.chain)]
+                    for total, lines in zip(row, right, strict=True):
+                        total.value = micro.add(total.value, list(zip(lines[at:], left, strict=False)))
+    return [[total.value for total in row] for row in sums]
