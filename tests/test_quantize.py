@@ -1,4 +1,4 @@
-"""`fusile.quantize`: its modes, its ranges, its report, and its search for the layers that must stay in float."""
+"""`fusile.quantize`: its modes, its ranges, its report, and its search for the layers that need wider formats."""
 
 import numpy as np
 import pytest
@@ -6,15 +6,17 @@ import pytest
 import fusile
 from fusile import FusileError
 from fusile.ir.builtins import Literal
-from fusile.tools.quantize.calibration import Statistics
+from fusile.targets.cpu.codegen.isa import Isa
+from fusile.tools.quantize import recipe
 from fusile.tools.quantize.recipe import MODES
-from fusile.tools.quantize.rounding import to_float8, to_int8, to_uint4
+from fusile.tools.quantize.rounding import FP8, INT4, Format, round_to_nearest
+from fusile.tools.quantize.statistics import Range
 from fusile.tools.verify import relative_error
 from tests.networks import NETWORKS
 from tests.oracle import parse_model, run_onnxruntime
 
 # Each mode's error on the small networks lies between a hundredth of this, and this.
-BOUNDS = dict(zip(MODES, [0.04, 0.04, 0.02, 0.2, 0.12, 0.002, 0.016], strict=True))
+BOUNDS = dict(zip(MODES, [0.04, 0.04, 0.02, 0.2, 0.2, 0.12, 0.002, 0.016], strict=True))
 
 
 def quantize(model, mode="int8", **options):
@@ -41,6 +43,10 @@ def literals(program, dtype):
     return [at.op.data for at in program.main if isinstance(at.op, Literal) and at.dtype.name == dtype and at.dims]
 
 
+def rounded(matrix, format):
+    return round_to_nearest(matrix[np.newaxis], format).values[0]
+
+
 def error_of(program, model, feeds):
     return relative_error(program.evaluate(feeds), run_onnxruntime(model, feeds))
 
@@ -60,7 +66,14 @@ def test_each_mode_is_close_and_smaller_and_reports_its_true_error(name, mode):
 
 @pytest.mark.parametrize(
     ("name", "mode"),
-    [("resnet", "int8"), ("mobilenet", "int8"), ("bert", "int8-dynamic"), ("bert", "int4-weights")],
+    [
+        ("resnet", "int8"),
+        ("mobilenet", "int8"),
+        ("bert", "int8-dynamic"),
+        ("bert", "int4-dynamic"),
+        ("bert", "int4-weights"),
+        ("bert", "fp8"),
+    ],
 )
 def test_the_cpu_runs_quantized_programs_in_kernels(name, mode):
     model, feeds = NETWORKS[name]()
@@ -85,7 +98,7 @@ def test_the_given_program_is_left_alone():
     assert quantize(program, calibration=rows(1)) != twin and program == twin
 
 
-@pytest.mark.parametrize("mode", ["int8", "int8-dynamic", "int8-weights", "int4-weights", "fp8"])
+@pytest.mark.parametrize("mode", ["int8", "int8-dynamic", "int8-weights", "int4-dynamic", "int4-weights", "fp8"])
 def test_each_channel_has_its_own_scale(mode):
     weights = normal(32, 6) * np.float32([1e-6, 1e-3, 1, 1e3, 1e6, 0])
     [feeds] = samples = rows(1)
@@ -95,12 +108,19 @@ def test_each_channel_has_its_own_scale(mode):
 
 @pytest.mark.parametrize("seed", range(5))
 def test_weights_round_to_the_nearest_step(seed):
-    weights = np.random.default_rng(seed).standard_t(3, (20, 32)).astype(np.float32) * np.float32(1e8 ** (seed - 2))
-    peaks = np.abs(weights).max(-1, keepdims=True)
-    assert (np.abs(to_int8(weights).values - weights) <= peaks / 253).all()
-    assert (np.abs(to_float8(weights).values - weights) <= np.abs(weights) / 16 + peaks / 2**17).all()
-    spans = weights.max(-1, keepdims=True, initial=0) - weights.min(-1, keepdims=True, initial=0)
-    assert (np.abs(to_uint4(weights).values - weights) <= spans / 29.9).all()
+    weights = np.random.default_rng(seed).standard_t(3, (32, 20)).astype(np.float32) * np.float32(1e8 ** (seed - 2))
+    peaks = np.abs(weights).max(0)
+    assert (np.abs(rounded(weights, Format.int8()) - weights) <= peaks / 253).all()
+    assert (np.abs(rounded(weights, FP8) - weights) <= np.abs(weights) / 16 + peaks / 2**17).all()
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_searched_scales_beat_those_of_the_extremes(seed):
+    weights = np.random.default_rng(seed).standard_t(5, (32, 200)).astype(np.float32) * np.float32(1e6 ** (seed - 2))
+    low, high = weights.min(0, initial=0), weights.max(0, initial=0)
+    zeros = np.rint(-low / (scales := (high - low) / 15))
+    plain = ((np.rint(weights / scales) + zeros).clip(0, 15) - zeros) * scales
+    assert relative_error(rounded(weights, INT4), weights) < 0.99 * relative_error(plain, weights)
 
 
 @pytest.mark.parametrize(
@@ -122,24 +142,23 @@ def test_groups_divide_the_depth(depth, mode, size, dtype, dims):
 @pytest.mark.parametrize("percentile", [90, 99, 99.9, 100])
 def test_ranges_are_numpys_percentiles(percentile, rng):
     data = (rng.standard_t(2, (5, 4000, 3)) + 0.2).astype(np.float32)
-    seen = Statistics(1, percentile)
+    seen = Range(percentile)
     for sample in data:
         seen.add(sample)
-    assert seen.range == pytest.approx(np.percentile(data, [100 - percentile, percentile]), rel=0.015)
-    assert seen.channel_means == pytest.approx(data.mean((0, 1), np.float64))
+    assert seen.ends == pytest.approx(np.percentile(data, [100 - percentile, percentile]), rel=0.015)
 
 
 @pytest.mark.parametrize(("values", "expected"), [([2, 3], (0, 3)), ([0] * 999 + [-5], (-5, 0)), ([0], (0, 0))])
 def test_a_range_holds_zero_and_never_collapses(values, expected):
-    seen = Statistics(0, 99)
+    seen = Range(99)
     seen.add(np.float32(values))
-    assert seen.range == expected
+    assert seen.ends == expected
 
 
 def test_a_percentile_ignores_an_outlier():
     model, samples = chain(normal(32, 8)), rows(20)
-    samples[3]["x0"][0, 0] = 1000
-    min_max, clipped = (quantize(model, calibration=samples, percentile=each) for each in (100, 99.9))
+    samples[3]["x0"][0] *= 1000
+    min_max, clipped = (quantize(model, calibration=samples, percentile=each) for each in (100, 99.5))
     assert error_of(clipped, model, samples[0]) < 0.05 < 0.5 < error_of(min_max, model, samples[0])
 
 
@@ -220,7 +239,7 @@ def test_a_sample_shows_the_rank_that_a_model_does_not_declare():
 def test_the_report_gives_each_layers_errors():
     first, second, [feeds] = normal(32, 16), normal(16, 8), rows(1)
     program = quantize(chain(first, second), "int8-weights", held_out=[feeds])
-    x, (rough_first, rough_second) = feeds["x0"], (to_int8(each.T).values.T for each in (first, second))
+    x, (rough_first, rough_second) = feeds["x0"], (rounded(each, Format.int8()) for each in (first, second))
     layer, exact = program.report.layers[1], x @ first @ second
     assert (layer.name, layer.operator, layer.format, layer.sensitivity) == ("l1", "matmul", "int8", None)
     assert layer.weight_error == pytest.approx(relative_error(rough_second, second), rel=1e-3)
@@ -230,45 +249,80 @@ def test_the_report_gives_each_layers_errors():
     assert "not measured" in str(quantize(chain(first), "int8-weights").report)
 
 
-def test_the_report_says_what_it_could_not_reach():
-    text = """g (bool c, float[8, 32] x) => (float[8, 32] y) {
-        y = If(c) <then_branch = a () => (float[8, 32] p) { p = MatMul(x, w) },
-                   else_branch = b () => (float[8, 32] q) { q = Relu(x) }>
-    }"""
-    report = quantize(parse_model(text, weights={"w": normal(32, 32)}), "int8-weights").report
-    assert (report.layers, report.nested_products, report.bytes, report.float_bytes) == ([], 1, 4096, 4096)
-    assert "inside branches and loops: 1" in str(report)
-
-
 def fragile_chain():
-    """l2 reads a channel that is a hundred times as large as the others, and gives it no weight."""
-    matrices = [np.linalg.qr(normal(32, 32, seed=seed))[0] for seed in range(5)]
+    """l1 makes one direction a hundred times as large as the others, and l2 gives it no weight."""
+    matrices = [np.linalg.qr(normal(32, 32, seed=seed))[0] for seed in range(6)]
+    turn = matrices.pop()
     matrices[1][:, 0] *= 100
     matrices[2][0] = 0
+    matrices[1:3] = matrices[1] @ turn, turn.T @ matrices[2]
     return chain(*matrices)
 
 
-def test_max_error_keeps_the_most_sensitive_layer_in_float(target):
+def test_max_error_widens_the_most_sensitive_layers(target):
     model, samples = fragile_chain(), rows(8)
     program = quantize(model, calibration=samples, max_error=0.05, target=target)
     report = program.report
-    assert [layer.name for layer in report.layers if layer.format == "float"] == ["l2"]
-    assert max(report.layers, key=lambda layer: layer.sensitivity).name == "l2"
-    assert (report.held_out, report.samples, len(literals(program, "int8"))) == (True, 2, 4)
+    assert [layer.format for layer in report.layers] == ["int8", "fp16", "fp16", "int8", "int8"]
+    first, *fragile, third, last = (layer.sensitivity for layer in report.layers)
+    assert min(fragile) > 5 * max(first, third, last)
+    assert (report.held_out, report.samples, len(literals(program, "int8"))) == (True, 2, 3)
     assert max(error_of(program, model, sample) for sample in samples[1::4]) <= 0.05
 
 
 @pytest.mark.parametrize("mode", MODES)
-def test_a_tighter_bound_keeps_more_layers_in_float(mode):
+def test_a_tighter_bound_takes_more_bytes_and_ends_in_float(mode):
     model, held_out = fragile_chain(), rows(2, seed=200)
     options = {"calibration": rows(8), "held_out": held_out}
-    [loose] = quantize(model, mode, **options).report.output_errors.values()
-    counts = []
+    [loose] = (first := quantize(model, mode, **options).report).output_errors.values()
+    sizes = []
     for bound in (1.01 * loose, 0.7 * loose, 1e-12):
         program = quantize(model, mode, max_error=bound, **options)
         assert max(error_of(program, model, sample) for sample in held_out) <= bound + 1e-5
-        counts.append(sum(layer.format == "float" for layer in program.report.layers))
-    assert counts[0] == 0 < counts[1] < counts[2] == 5
+        sizes.append(program.report.bytes)
+    assert first.bytes == sizes[0] < sizes[1] < sizes[2] == first.float_bytes
+
+
+@pytest.mark.parametrize("mode", ["int4-dynamic", "int4-weights"])
+def test_a_layer_falls_back_one_format_at_a_time(mode):
+    model, bounds = chain(normal(32, 32)), (0.5, 0.03, 1e-3, 1e-6)
+    reports = (quantize(model, mode, held_out=rows(1), max_error=bound).report for bound in bounds)
+    assert [report.layers[0].format for report in reports] == ["int4", "int8", "fp16", "float"]
+
+
+def mixed_rows(count, mixing, seed):
+    return [{"x0": normal(64, len(mixing), seed=seed + at) @ mixing} for at in range(count)]
+
+
+@pytest.mark.parametrize("mode", ["int8-weights", "int4-dynamic", "int4-weights"])
+def test_later_weights_make_up_for_earlier_ones_where_inputs_are_correlated(mode):
+    model, mixing = chain(normal(64, 24)), normal(64, 64, seed=1) * np.float32(0.85 ** np.arange(64))[:, None]
+    [unseen] = mixed_rows(1, mixing, 50)
+    blind, informed = (quantize(model, mode, calibration=data) for data in (None, mixed_rows(4, mixing, 2)))
+    assert error_of(informed, model, unseen) < 0.5 * error_of(blind, model, unseen)
+
+
+@pytest.mark.parametrize("count", [1, 8, 200])
+def test_a_few_unrelated_rows_do_no_harm(count):
+    model, unseen = chain(normal(64, 64)), {"x0": normal(200, 64, seed=2)}
+    samples = [{"x0": normal(count, 64, seed=1)}]
+    blind, informed = (quantize(model, "int4-weights", calibration=data) for data in (None, samples))
+    assert error_of(informed, model, unseen) < 1.05 * error_of(blind, model, unseen)
+
+
+@pytest.mark.parametrize("mode", ["int8", "int8-dynamic", "int4-dynamic"])
+def test_outliers_of_the_inputs_move_into_the_weights(mode):
+    sizes = np.where(np.arange(64) % 32 == 5, np.float32(300), np.float32(1))
+    model, (unseen, *samples) = chain(normal(64, 24) / sizes[:, None]), mixed_rows(5, np.diag(sizes), 1)
+    assert error_of(quantize(model, "int8-dynamic"), model, unseen) > 0.3
+    assert error_of(quantize(model, mode, calibration=samples), model, unseen) < BOUNDS[mode]
+
+
+@pytest.mark.parametrize(("features", "limit"), [("+ssse3,+avx2", 64), ("+ssse3,+avx2,+avxvnni", 127)])
+def test_weights_take_all_eight_bits_where_nothing_saturates(features, limit, monkeypatch):
+    monkeypatch.setattr(recipe, "host_isa", lambda: Isa("x86_64-unknown-linux-gnu", "x86-64", features, 32, 16))
+    [levels] = literals(quantize(chain(normal(32, 8)), "int8-dynamic"), "int8")
+    assert np.abs(levels).max() == limit
 
 
 def test_a_bound_holds_for_products_without_weights():

@@ -46,9 +46,9 @@ def test_a_file_may_hold_several_samples():
     assert {layer["operator"] for layer in report["layers"]} == {"matmul"}
 
 
-def test_the_table_shows_what_stayed_in_float():
+def test_the_table_shows_what_was_widened():
     printed = quantize("bert.onnx -c samples --max-error 0.005 --target ref")
-    assert "sensitivity" in printed and " float " in printed and "1 held-out sample" in printed
+    assert "sensitivity" in printed and " fp16 " in printed and "1 held-out sample" in printed
 
 
 def test_names_stay_text_and_an_overflow_is_null():

@@ -1,3 +1,4 @@
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -54,3 +55,19 @@ def test_rewriting_gives_identical_results(stored, scale_type, target, rng):
     for results in (built.evaluate(feeds), engine.run(feeds)):
         for actual, wanted in zip(results, expected, strict=True):
             np.testing.assert_array_equal(actual, wanted, strict=True)
+
+
+@pytest.mark.parametrize("name", ["float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz"])
+def test_a_round_trip_through_eight_bit_floats_is_exact_in_a_kernel(name, rng):
+    grid = np.arange(256, dtype=np.uint8).view(dtype := getattr(ml_dtypes, name)).astype(np.float32)
+    grid = np.sort(grid[np.isfinite(grid)])
+    ties = (grid[1:] + grid[:-1]) / 2
+    steps = np.r_[grid, ties, np.nextafter(ties, 0), np.nextafter(ties, 2 * ties), -1e-30, 1e30, -np.inf, np.nan]
+    built, x = Program(), np.float32(np.r_[steps / 4, rng.standard_normal(100)])
+    scale, zero = map(built.main.add_literal, (np.float32(0.25), np.zeros((), dtype)))
+    source = built.main.add_parameter("x", fusile.Shape("float32", x.shape))
+    levels = built.main.add_instruction(make_op("quantizelinear"), source, scale, zero)
+    built.main.add_instruction(make_op("dequantizelinear"), levels, scale, zero)
+    [actual], [expected] = (engine := fusile.compile(built)).run({"x": x}), built.evaluate({"x": x})
+    np.testing.assert_array_equal(actual, expected)
+    assert np.array_equal(*(np.signbit(y[y == 0]) for y in (actual, expected))) and engine.host_steps == []

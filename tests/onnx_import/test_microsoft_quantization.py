@@ -94,7 +94,7 @@ def n_bits(bits, depth, zeros="none", **changes):
     rng, columns, blocks = np.random.default_rng(depth), 19, -(-depth // 32)
     weights = {
         "b": rng.integers(0, 256, (columns, blocks, 4 * bits), np.uint8),
-        "scales": rng.standard_normal((columns, blocks), np.float32),
+        "scales": rng.standard_normal((columns, blocks), np.float32) / 2**bits,
     }
     if zeros == "packed":
         weights["zeros"] = rng.integers(0, 256, (columns, -(-blocks * bits // 8)), np.uint8)

@@ -14,23 +14,29 @@ from fusile.cli.options import SAVED_FILE, TENSOR_FILES, Job, json_option
 from fusile.targets import TARGETS
 from fusile.tools.quantize.layers import OPERATORS
 from fusile.tools.quantize.recipe import MODES
-from fusile.tools.quantize.samples import load_samples
 
 _FILES = click.Path(path_type=Path)
+
+
+def _numbers(text: str) -> list[float]:
+    return [float(number) for number in text.split(",")]
 
 
 @click.command()
 @click.argument("model")
 @click.option("--mode", type=click.Choice(MODES), default=MODES[0], show_default=True)
-@click.option("-c", "--calibration", multiple=True, type=_FILES, help=f"A {TENSOR_FILES}, or a folder of them.")
+@click.option("-c", "--calibration", multiple=True, type=_FILES, help=f"A {TENSOR_FILES}, an image or a folder.")
 @click.option("--held-out", multiple=True, type=_FILES, help="Samples on which to measure errors, in the same form.")
-@click.option("--max-error", type=float, help="Keep layers in float until |y - y0| / |y0| is within this.")
+@click.option("--max-error", type=float, help="Widen layers until |y - y0| / |y0| is within this.")
 @click.option("--percentile", type=float, default=100, help="Where ranges end, as 99.99.  [default: min-max]")
 @click.option("--group-size", type=int, help="How many weights share a scale.  [default: 32 for int4, else a channel]")
 @click.option(
     "--operator", "operators", multiple=True, type=click.Choice(OPERATORS), default=OPERATORS, help="[default: all]"
 )
 @click.option("--exclude", multiple=True, metavar="LAYER", help="Leave this layer in float.")
+@click.option("--image-size", type=_numbers, metavar="N|H,W", help="Images are scaled and cropped to this.")
+@click.option("--image-mean", type=_numbers, default="0", metavar="N|R,G,B", help="It is taken off pixel / 255.")
+@click.option("--image-deviation", type=_numbers, default="1", metavar="N|R,G,B", help="The rest is divided by it.")
 @click.option("--target", type=click.Choice(TARGETS), default=TARGETS[0], show_default=True)
 @click.option("--shape", multiple=True, metavar="NAME=SIZES", help="As batch=1, sequence=1..512 or x=1,3,224,224.")
 @click.option("-o", "--output", type=SAVED_FILE, help="Save the engine to this file.")
@@ -49,8 +55,8 @@ def quantize(
     job = Job(model, target, threads=None, tune=False, precision=None, shape=shape, inputs=(), seed=0)
     program = fusile.quantize(
         job.path,
-        calibration=load_samples(calibration, job.source.inputs) if calibration else None,
-        held_out=load_samples(held_out, job.source.inputs) if held_out else None,
+        calibration=calibration or None,
+        held_out=held_out or None,
         shapes=job.shapes,
         target=target,
         **recipe,

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from fusile.errors import FusileError
-from fusile.ir.dtypes import is_float
+from fusile.ir.dtypes import FLOAT32, is_float
 
 TOLERANCE = 1e-4
 NARROW_FLOAT_TOLERANCE = 2e-2
@@ -20,6 +20,9 @@ class Comparison:
     name: str
     error: float | None  # None if the types, the shapes or the places of NaN and infinity differ
     agrees: bool
+
+
+_SAFE_NORMS = 1e-12, 1e18
 
 
 def relative_error(actual: Any, expected: Any) -> float:
@@ -41,6 +44,11 @@ def relative_error(actual: Any, expected: Any) -> float:
         return math.inf
     if not is_float(expected.dtype):
         return float(np.count_nonzero(actual != expected)) / max(expected.size, 1)
+    if expected.dtype == FLOAT32:  # much quicker, where float32 has room for the squares
+        with np.errstate(all="ignore"):
+            miss, size = float(np.linalg.norm(actual - expected)), float(np.linalg.norm(expected))
+        if all(_SAFE_NORMS[0] < norm < _SAFE_NORMS[1] for norm in (miss, size)):
+            return miss / size
     actual, expected = actual.astype(np.float64), expected.astype(np.float64)
     finite = np.isfinite(expected) & np.isfinite(actual)
     if not np.array_equal(actual[~finite], expected[~finite], equal_nan=True):

@@ -1,36 +1,42 @@
 """Quantizing a model, and saying what that cost."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 from numbers import Real
 
 from fusile.api import OnnxModel, open_source
 from fusile.errors import FusileError
 from fusile.ir.guards import NeedsExample
 from fusile.ir.inputs import TensorInfo
+from fusile.ir.module import Module
 from fusile.ir.program import Program
+from fusile.ops.control import Control
 from fusile.passes import run_passes, simplify
 from fusile.passes.forget_buffers import forget_buffers
 from fusile.runtime.narrowing import ShapeOptions, is_ranked, seen_in, with_shapes
 from fusile.runtime.sources import Source
 from fusile.targets import Options, find_target
+from fusile.tools.quantize.images import Preparation
 from fusile.tools.quantize.layers import OPERATORS
 from fusile.tools.quantize.pipeline import QuantizedProgram, quantize_layers
 from fusile.tools.quantize.recipe import Recipe
 from fusile.tools.quantize.runner import running_on
-from fusile.tools.quantize.samples import Sample, Samples, checked_samples
+from fusile.tools.quantize.samples import Data, Samples, checked_samples
 
 
 def quantize(
     model: "OnnxModel | Program",
     mode: str = "int8",
     *,
-    calibration: Iterable[Sample] | None = None,
-    held_out: Iterable[Sample] | None = None,
+    calibration: Data | None = None,
+    held_out: Data | None = None,
     max_error: float | None = None,
     percentile: float = 100,
     group_size: int | None = None,
     operators: Collection[str] = OPERATORS,
     exclude: Collection[str] = (),
+    image_size: int | Sequence[int] | None = None,
+    image_mean: float | Sequence[float] = 0,
+    image_deviation: float | Sequence[float] = 1,
     shapes: ShapeOptions | None = None,
     outputs: Sequence[str] | None = None,
     target: str = "cpu",
@@ -40,15 +46,19 @@ def quantize(
 
     Args:
         model: What `compile` takes. It is left as it is.
-        mode: "int8", "int8-dynamic", "int8-weights", "int4-weights", "fp8", "fp16" or "bf16".
-        calibration: Samples, each a dict of inputs. "int8" and "fp8" need them for the ranges of their inputs.
+        mode: "int8", "int8-dynamic", "int8-weights", "int4-dynamic", "int4-weights", "fp8", "fp16" or "bf16".
+        calibration: Samples, each a dict of inputs; or files or folders of tensors or of images. "int8" and "fp8" need
+            them for the ranges of their inputs, and the other integer modes round better with them.
         held_out: Samples on which to measure errors. Without them, those for calibration serve.
-        max_error: The most sensitive layers stay in float until |y - y0| / |y0| is within this, for each output on
-            each held-out sample. Without `held_out`, a quarter of the calibration samples is held out.
+        max_error: The most sensitive layers get wider formats until |y - y0| / |y0| is within this, for each output
+            on each held-out sample. Without `held_out`, a quarter of the calibration samples is held out.
         percentile: A range ends where this percentage of the values lies on its inner side. 100 is min-max.
-        group_size: How many weights share a scale: by default 32 in "int4-weights", and a channel in "int8-weights".
+        group_size: How many weights share a scale: by default 32 in the int4 modes, and a channel in "int8-weights".
         operators: Which of "convolution", "matmul" and "gather" to quantize.
         exclude: The names of layers to leave in float, as the report gives them.
+        image_size: The side of a square, or a height and a width, that images are scaled and cropped to. By default it
+            is the input's.
+        image_mean, image_deviation: For all channels or for each. An input is (pixel / 255 - mean) / deviation.
         shapes, outputs: As for `compile`.
         target: Where the samples run. The program may then be compiled for any target.
         progress: Shows a bar, if standard error is a terminal.
@@ -61,8 +71,10 @@ def quantize(
     with running_on(find_target(target, Options()), progress) as runner:
         source = open_source(model, outputs)
         inputs = with_shapes(source.inputs, shapes or {})
+        images = Preparation(image_size, image_mean, image_deviation)
         samples = Samples(
-            checked_samples("calibration", calibration, inputs), checked_samples("held-out", held_out, inputs)
+            checked_samples("calibration", calibration, inputs, images),
+            checked_samples("held-out", held_out, inputs, images),
         )
         if max_error is not None:
             samples = samples.with_some_held_out()
@@ -82,5 +94,13 @@ def _float_program(source: Source, inputs: Sequence[TensorInfo], samples: Sample
         if example is None:
             raise
         program = source.build(inputs, {}, example)
-    run_passes(program.main, [forget_buffers, simplify])
+    _simplify(program.main)
     return program
+
+
+def _simplify(module: Module) -> Module:
+    run_passes(module, [forget_buffers, simplify])
+    for at in module:
+        if isinstance(at.op, Control):
+            module.substitute(at, at.reading(*at.inputs, op=at.op.with_bodies(lambda body: _simplify(body.copy()))))
+    return module

@@ -1,79 +1,66 @@
 """What the layers' inputs look like on the calibration data."""
 
+from collections import defaultdict
 from collections.abc import Sequence
+from functools import partial
+from math import prod
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
-from fusile.errors import FusileError
+from fusile.ir.dims import typical
 from fusile.ir.dtypes import FLOAT32, Array
-from fusile.ir.module import Module
-from fusile.tools.quantize.layers import Layer, copied
+from fusile.ir.module import Instruction, Module
+from fusile.ops.window import Convolution
+from fusile.tools.quantize.copies import watched
+from fusile.tools.quantize.layers import Layer
 from fusile.tools.quantize.runner import Runner
 from fusile.tools.quantize.samples import Sample
+from fusile.tools.quantize.statistics import Inputs
 
-_DROPPED_BITS = 16  # a bin holds the floats that share their other bits, so it is at most 1/128 of its value wide
-_BINS = 1 << (32 - _DROPPED_BITS)
-
-
-class Statistics:
-    """Of one tensor, over any number of samples, in constant memory."""
-
-    def __init__(self, channel_axis: int, percentile: float) -> None:
-        self._channel_axis, self._percentile = channel_axis, percentile
-        self._lowest = self._highest = 0.0  # a range must hold zero, which is what padding is made of
-        self._sums: Array = np.zeros(1)
-        self._counts = np.zeros(_BINS if percentile < 100 else 0, np.int64)
-        self.rows = 0
-
-    def add(self, x: Array) -> None:
-        if not x.size:
-            return
-        self._lowest, self._highest = min(self._lowest, float(x.min())), max(self._highest, float(x.max()))
-        self._sums = self._sums + x.sum(tuple({*range(x.ndim)} - {self._channel_axis}), np.float64)
-        self.rows += x.size // x.shape[self._channel_axis]
-        if self._counts.size:
-            self._counts += np.bincount((x.view(np.uint32) >> _DROPPED_BITS).ravel(), minlength=_BINS)
-
-    @property
-    def channel_means(self) -> Array:
-        return self._sums / self.rows
-
-    @property
-    def range(self) -> tuple[float, float]:
-        """At most 100 - percentile percent of the values lie beyond each end."""
-        if not self._counts.size:
-            return self._lowest, self._highest
-        allowed = self._counts.sum() * (100 - self._percentile) / 100
-        high, low = (_magnitude_above_all_but(allowed, counts) for counts in np.split(self._counts, 2))
-        if not (low or high):  # so sparse a tensor has nothing but its outliers
-            return self._lowest, self._highest
-        return max(-low, self._lowest), min(high, self._highest)
-
-
-def _magnitude_above_all_but(allowed: float, counts: Array) -> float:
-    """`counts` are those of one sign, whose bins are in the order of their magnitudes."""
-    last = len(counts) - 1 - int(np.searchsorted(counts[::-1].cumsum(), allowed, side="right"))
-    return float(np.uint32((last + 1) << _DROPPED_BITS).view(FLOAT32)) if last > 0 else 0.0
+_MOST_WINDOWS = 2048  # of one call. Neighbours tell little that is new
 
 
 def calibrate(
-    module: Module, layers: Sequence[Layer], samples: Sequence[Sample], percentile: float, runner: Runner
-) -> dict[Layer, Statistics]:
-    """The statistics of each product's input."""
-    products = [layer for layer in layers if not layer.is_table]
-    if not products:
-        return {}
-    first_readers = {(layer.input, layer.channel_axis): layer for layer in reversed(products)}
-    found = {(x, axis): Statistics(axis, percentile) for x, axis in first_readers}
-    probe, twins = copied(module)
-    probe.set_inputs(probe.seal(), [twins[x] for x, _ in found])
-    run = runner.compile(probe, "calibrating")
-    for sample in runner.track(samples, "calibrating"):
-        for key, value in reversed(list(zip(found, run(sample), strict=True))):
-            if not np.isfinite(value := value.astype(FLOAT32, copy=False)).all():
-                name = first_readers[key].name
-                raise FusileError(f"On the calibration data, the input of the layer {name!r} holds NaN or infinity.")
-            found[key].add(value)
-    if unseen := [layer.name for key, layer in first_readers.items() if not found[key].rows]:
-        raise FusileError(f"On the calibration data, the input of the layer {unseen[-1]!r} is always empty.")
-    return {layer: found[layer.input, layer.channel_axis] for layer in products}
+    module: Module, families: Sequence[Sequence[Layer]], samples: Sequence[Sample], percentile: float, runner: Runner
+) -> list[Inputs]:
+    """For each family. That of a table sees nothing."""
+    found, rng = [Inputs(percentile) for _ in families], np.random.default_rng(0)
+    readers = defaultdict[Instruction, dict[Inputs, Layer]](dict)
+    for family, inputs in zip(families, found, strict=True):
+        for layer in (layer for layer in family if not layer.is_table):
+            readers[layer.input][inputs] = layer
+
+    def record(at: Instruction, x: Array) -> None:
+        for inputs, layer in readers[at].items():
+            inputs.add(x.astype(FLOAT32, copy=False), partial(_rows, layer, rng))
+
+    if readers and samples:
+        run = runner.compile(watched(module, {at: partial(record, at) for at in readers}), "calibrating")
+        for sample in runner.track(samples, "calibrating"):
+            run(sample)
+    return found
+
+
+def _rows(layer: Layer, rng: np.random.Generator, x: Array) -> Array:
+    """What meets the layer's matrices, as [stack, rows, depth]."""
+    if isinstance(op := layer.core.op, Convolution):
+        windows = _some_windows(op, layer.dims[2:], x, rng)
+        return windows.reshape(len(windows), op.groups, -1).swapaxes(0, 1)
+    stack = layer.dims[0] if len(layer.dims) == 3 else 1
+    if stack > 1:
+        x = np.moveaxis(np.broadcast_to(x, (*x.shape[:-3], stack, *x.shape[-2:])), -3, 0)
+    return x.reshape(stack, -1, x.shape[-1])
+
+
+def _some_windows(op: Convolution, window: Sequence[int], x: Array, rng: np.random.Generator) -> Array:
+    """As [windows, channels, *window]. Padding that depends on the input's size need not be exact."""
+    spans = [(taps - 1) * dilation + 1 for taps, dilation in zip(window, op.dilations, strict=True)]
+    pads = [max(typical(pad), 0) for pad in op.pads]
+    axes = zip(pads, pads[len(spans) :], spans, x.shape[2:], strict=False)
+    widths = [(before, max(after, span - size - before)) for before, after, span, size in axes]
+    pixels = np.pad(np.moveaxis(x, 1, -1), [(0, 0), *widths, (0, 0)])
+    steps = (slice(None, None, step) for step in (1, *op.strides, 1, *op.dilations))
+    windows = sliding_window_view(pixels, spans, tuple(range(1, x.ndim - 1)))[*steps]
+    count = prod(places := windows.shape[: x.ndim - 1])
+    return np.asarray(windows[np.unravel_index(rng.choice(count, min(count, _MOST_WINDOWS), replace=False), places)])

@@ -1,15 +1,15 @@
-"""Measuring errors against the float model, and finding the layers that must stay in float."""
+"""Measuring errors against the float model."""
 
-from bisect import bisect_left
-from collections.abc import Callable, Collection, Sequence
-from functools import cache
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from statistics import fmean
 from typing import Any
 
 import numpy as np
 
+from fusile.ir.dtypes import Array
 from fusile.ir.module import Module
-from fusile.tools.quantize.copies import Replacements, side_by_side, switch_name, switchable
+from fusile.tools.quantize.copies import Replacements, Watchers, side_by_side, switchable
 from fusile.tools.quantize.layers import Layer
 from fusile.tools.quantize.runner import Runner
 from fusile.tools.quantize.samples import Sample
@@ -33,49 +33,59 @@ class Judge:
         return _worst([_errors(run(sample), expected) for sample, expected in pairs])
 
 
+class _Results:
+    """What the layers have given in a run. One in a loop gives several results, and one in a branch perhaps none."""
+
+    def __init__(self, layers: Iterable[Layer]) -> None:
+        self._seen: dict[Layer, list[Array]] = {layer: [] for layer in layers}
+        self.watchers = {layer.result: partial(self._keep, layer) for layer in self._seen}
+
+    def _keep(self, layer: Layer, result: Array) -> None:
+        self._seen[layer].append(result.flatten())
+
+    def taken(self) -> dict[Layer, Array]:
+        found = {layer: np.concatenate(results) for layer, results in self._seen.items() if results}
+        self._seen = {layer: [] for layer in self._seen}
+        return found
+
+
 def layer_errors(
-    module: Module, replacements: Replacements, tapped: Module, samples: Sequence[Sample], runner: Runner
+    module: Module,
+    replacements: Replacements,
+    quantized: Callable[[Watchers], Module],
+    samples: Sequence[Sample],
+    runner: Runner,
 ) -> tuple[dict[Layer, float], dict[Layer, float]]:
-    """The layers' own errors and their accumulated ones. `tapped` is the quantized module, with their results last."""
-    if not (count := len(replacements)):
-        return {}, {}
-    activity, own, accumulated = "measuring the layers", [], []
-    run_both, run_tapped = (runner.compile(each, activity) for each in (side_by_side(module, replacements), tapped))
+    """The own errors of the layers that the samples reach, and their accumulated ones."""
+    own, accumulated = dict[Layer, float](), dict[Layer, float]()
+    if not replacements:
+        return own, accumulated
+    activity, exact, rough = "measuring the layers", _Results(replacements), _Results(replacements)
+    run_both = runner.compile(side_by_side(module, replacements, exact.watchers, rough.watchers), activity)
+    run_quantized = runner.compile(quantized(rough.watchers), activity)
     for sample in runner.track(samples[:LAYER_SAMPLES], activity):
-        results = run_both(sample)
-        own.append(_errors(results[count:], results[:count]))
-        del results[count:]
-        accumulated.append(_errors(run_tapped(sample)[-count:], results))
-    return dict(zip(replacements, _worst(own), strict=True)), dict(zip(replacements, _worst(accumulated), strict=True))
+        expected: dict[Layer, Array] = {}
+        for run, worst in ((run_both, own), (run_quantized, accumulated)):
+            run(sample)
+            expected, actual = expected or exact.taken(), rough.taken()
+            for layer, result in expected.items():
+                worst[layer] = max(worst.get(layer, 0), relative_error(actual.pop(layer, None), result))
+    return own, accumulated
 
 
 def sensitivities(
     module: Module, replacements: Replacements, samples: Sequence[Sample], runner: Runner
 ) -> dict[Layer, float]:
     """For each layer, the error of the worst output when that layer alone is quantized."""
-    run = runner.compile(switchable(module, replacements), "ranking the layers")
-    all_off = {switch_name(layer): np.array(False) for layer in replacements}
-    feeds = [{**sample, **all_off} for sample in samples[:LAYER_SAMPLES]]
-    expected = [run(each) for each in feeds]
+    chosen: list[Layer] = []
+    run = runner.compile(switchable(module, replacements, chosen.__contains__), "ranking the layers")
+    expected = [run(sample) for sample in samples[:LAYER_SAMPLES]]
 
     def alone(layer: Layer) -> float:
-        actual = (run({**each, switch_name(layer): np.array(True)}) for each in feeds)
-        return fmean(map(relative_error, actual, expected))
+        chosen[:] = [layer]
+        return fmean(map(relative_error, map(run, samples[:LAYER_SAMPLES]), expected))
 
     return {layer: alone(layer) for layer in runner.track(list(replacements), "ranking the layers")}
-
-
-def fewest_to_keep(
-    ranked: Sequence[Layer], errors_keeping: Callable[[Collection[Layer]], list[float]], max_error: float
-) -> tuple[Sequence[Layer], list[float]]:
-    """The first few of `ranked` that must stay in float, and the outputs' errors then.
-
-    Errors need not fall with each layer that is kept, so fewer might do. But the answer of a bisection is always one
-    that was tried and passed, or else all layers, which is the float model.
-    """
-    errors = cache(lambda count: errors_keeping(ranked[:count]))
-    count = bisect_left(range(len(ranked)), True, lo=1, key=lambda count: max(errors(count)) <= max_error)
-    return ranked[:count], errors(count)
 
 
 def _errors(actual: Sequence[Any], expected: Sequence[Any]) -> list[float]:

@@ -1,17 +1,20 @@
-"""From a float program to a quantized one: calibrate, round, measure, and keep layers in float."""
+"""From a float program to a quantized one: calibrate, round, measure, and widen layers."""
 
-from collections.abc import Collection, Iterable
+from functools import partial
 
+from fusile.errors import FusileError
 from fusile.ir.module import Module
 from fusile.ir.program import Program
 from fusile.tools.quantize.calibration import calibrate
-from fusile.tools.quantize.copies import tapped
-from fusile.tools.quantize.layers import Layer
-from fusile.tools.quantize.measuring import Judge, fewest_to_keep, layer_errors, sensitivities
+from fusile.tools.quantize.copies import Replacements, Watchers, watched
+from fusile.tools.quantize.fallback import least_widened
+from fusile.tools.quantize.layers import Layer, families
+from fusile.tools.quantize.measuring import Judge, layer_errors, sensitivities
 from fusile.tools.quantize.recipe import Recipe
 from fusile.tools.quantize.report import LayerReport, Report, count_nested_products, stored_bytes
 from fusile.tools.quantize.runner import Runner
 from fusile.tools.quantize.samples import Samples
+from fusile.tools.quantize.schemes import Replacement
 
 
 class QuantizedProgram(Program):
@@ -25,45 +28,44 @@ class QuantizedProgram(Program):
 def quantize_layers(
     original: Program, recipe: Recipe, samples: Samples, max_error: float | None, runner: Runner
 ) -> QuantizedProgram:
-    module, layers = original.main, recipe.layers(original.main)
-    seen = calibrate(module, layers, samples.calibration, recipe.percentile, runner) if recipe.calibrates else {}
-    candidates = ((layer, recipe.replacement(layer, seen)) for layer in runner.track(layers, "rounding the weights"))
-    replacements = {layer: replacement for layer, replacement in candidates if replacement}
+    module = original.main
+    chosen = narrowest = _replacements(module, recipe, samples, runner)
 
-    def keeping(kept: Collection[Layer], taps: Iterable[Layer] = ()) -> Module:
-        if max_error is not None and len(kept) == len(replacements):
-            return tapped(module, taps)[0]  # not even attention is narrowed, so any bound is met
-        return recipe.applied(module, {layer: each for layer, each in replacements.items() if layer not in kept}, taps)
+    def applied(replacements: Replacements, watchers: Watchers) -> Module:
+        if max_error is not None and not replacements:
+            return watched(module, watchers)  # not even attention is narrowed, so any bound is met
+        return recipe.applied(module, replacements, watchers)
 
-    kept: Collection[Layer] = ()
     errors: dict[str, float] = {}
     own = accumulated = sensitivity = dict[Layer, float]()
     if samples.for_measuring:
         judge = Judge(module, samples.for_measuring, runner)
-        found = judge.errors(keeping(()), "measuring the outputs")
+        found = judge.errors(applied(chosen, {}), "measuring the outputs")
         if max_error is not None and max(found) > max_error:
-            sensitivity = sensitivities(module, replacements, samples.for_fitting, runner)
-            kept, found = fewest_to_keep(
-                sorted(sensitivity, key=sensitivity.__getitem__, reverse=True),
-                lambda kept: judge.errors(keeping(kept), f"trying {len(kept)} layers in float"),
+            sensitivity = sensitivities(module, narrowest, samples.for_fitting, runner)
+            chosen, found = least_widened(
+                recipe,
+                narrowest,
+                sensitivity,
+                lambda x: judge.errors(applied(x, {}), "trying wider formats"),
                 max_error,
             )
         errors = {name: error for (name, _), error in zip(original.outputs, found, strict=True)}
-        probe = keeping(kept, taps=replacements)
-        own, accumulated = layer_errors(module, replacements, probe, samples.for_measuring, runner)
+        shown = {**narrowest, **chosen}
+        own, accumulated = layer_errors(module, shown, partial(applied, chosen), samples.for_measuring, runner)
 
-    main = keeping(kept)
+    main = applied(chosen, {})
     rows = [
         LayerReport(
             layer.name,
             layer.operator,
-            "float" if layer in kept else replacement.format,
+            replacement.format if layer in chosen else "float",
             replacement.weight_error,
             own.get(layer),
             accumulated.get(layer),
             sensitivity.get(layer),
         )
-        for layer, replacement in replacements.items()
+        for layer, replacement in {**narrowest, **chosen}.items()
     ]
     report = Report(
         recipe.mode,
@@ -78,3 +80,21 @@ def quantize_layers(
     program = QuantizedProgram(main, report)
     program.output_names = original.output_names
     return program
+
+
+def _replacements(module: Module, recipe: Recipe, samples: Samples, runner: Runner) -> Replacements:
+    """In the order of the layers."""
+    layers, found = recipe.layers(module), dict[Layer, Replacement]()
+    waiting = families(layers)
+    seen = calibrate(module, waiting, samples.calibration if recipe.learns else [], recipe.percentile, runner)
+    for family in runner.track(waiting, "rounding the weights"):
+        inputs, first = seen.pop(0), family[0]  # its moments are large, and can go now
+        if recipe.calibrates and not first.is_table:
+            if not inputs.are_finite:
+                raise FusileError(
+                    f"On the calibration data, the input of the layer {first.name!r} holds NaN or infinity."
+                )
+            if not inputs.moments and first.core.module is module:
+                raise FusileError(f"On the calibration data, the input of the layer {first.name!r} is always empty.")
+        found |= recipe.replacements(family, inputs)
+    return {layer: found[layer] for layer in layers if layer in found}

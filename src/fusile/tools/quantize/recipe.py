@@ -1,23 +1,35 @@
 """The user's choice of mode and options, and what it does to a module."""
 
 import math
-from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
 from numbers import Real
 
 from fusile.errors import FusileError
-from fusile.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32
+from fusile.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT32, UINT8, Array
 from fusile.ir.module import Module
-from fusile.passes import merge_common_subexpressions
-from fusile.tools.quantize import copies as variants
-from fusile.tools.quantize import schemes
-from fusile.tools.quantize.calibration import Statistics
+from fusile.targets.cpu.codegen.isa import host_isa
+from fusile.targets.cpu.microkernels.catalogue import microkernels_for
+from fusile.tools.quantize import copies, schemes
+from fusile.tools.quantize.inputs import (
+    Storage,
+    balanced_bytes,
+    block_for,
+    dynamic_bytes,
+    fixed_bytes,
+    fixed_float8,
+    in_blocks,
+)
 from fusile.tools.quantize.layers import OPERATORS, Layer, all_layers
-from fusile.tools.quantize.schemes import LEAST_GROUP, Replacement
+from fusile.tools.quantize.rounding import FP8, INT4, Format
+from fusile.tools.quantize.schemes import Replacement, Scheme
+from fusile.tools.quantize.statistics import Inputs, Moments
 
-MODES = ("int8", "int8-dynamic", "int8-weights", "int4-weights", "fp8", "fp16", "bf16")
+MODES = ("int8", "int8-dynamic", "int8-weights", "int4-dynamic", "int4-weights", "fp8", "fp16", "bf16")
+_GROUPED = "int8-weights", "int4-dynamic", "int4-weights"
 _NARROW_FLOATS = {"fp16": FLOAT16, "bf16": BFLOAT16}
 _INT4_GROUP = 32
+_LEAST_GROUP = 8
 
 
 @dataclass(frozen=True)
@@ -35,10 +47,10 @@ class Recipe:
             raise FusileError(f"`percentile` must be above 50 and at most 100, as 99.99 is, not {self.percentile!r}.")
         if self.percentile != 100 and not self.calibrates:
             raise FusileError(f"`percentile` is for the modes int8 and fp8. {self.mode} calibrates no ranges.")
-        if self.group_size is not None and not self.mode.endswith("-weights"):
-            raise FusileError(f"`group_size` is for the modes int8-weights and int4-weights, not for {self.mode}.")
-        if self.group_size is not None and not (isinstance(self.group_size, int) and self.group_size >= LEAST_GROUP):
-            raise FusileError(f"`group_size` must be an integer of at least {LEAST_GROUP}, not {self.group_size!r}.")
+        if self.group_size is not None and self.mode not in _GROUPED:
+            raise FusileError(f"`group_size` is for the modes {list(_GROUPED)}, not for {self.mode}.")
+        if self.group_size is not None and not (isinstance(self.group_size, int) and self.group_size >= _LEAST_GROUP):
+            raise FusileError(f"`group_size` must be an integer of at least {_LEAST_GROUP}, not {self.group_size!r}.")
         for option, names in (("operators", self.operators), ("exclude", self.exclude)):
             if isinstance(names, str) or not isinstance(names, Collection) or any(type(x) is not str for x in names):
                 raise FusileError(f"`{option}` is a list of names, not {names!r}.")
@@ -56,32 +68,61 @@ class Recipe:
             raise FusileError(f"Cannot exclude {unknown}: there is no such layer. The first ones are {first}.")
         return [layer for layer in layers if layer.operator in self.operators and layer.name not in self.exclude]
 
-    def replacement(self, layer: Layer, seen: Mapping[Layer, Statistics]) -> Replacement | None:
-        """None if the mode does not apply to the layer."""
-        if dtype := _NARROW_FLOATS.get(self.mode):
-            if layer.is_table or layer.core.dtype != FLOAT32:
-                return None
-            narrowed = schemes.narrow_floats(layer, self.mode, dtype)
-            return narrowed if math.isfinite(narrowed.weight_error) else None
-        if layer.is_table:
-            return schemes.int8_table(layer)
-        match self.mode:
-            case "int8":
-                return schemes.static_int8(layer, seen[layer])
-            case "fp8":
-                return schemes.static_float8(layer, seen[layer])
-            case "int8-dynamic":
-                return schemes.dynamic_int8(layer)
-            case "int8-weights":
-                return schemes.weights_only(layer, 8, self.group_size)
-            case _:
-                return schemes.weights_only(layer, 4, self.group_size or _INT4_GROUP)
+    @property
+    def learns(self) -> bool:
+        """Whether samples make it more exact."""
+        return self.mode not in _NARROW_FLOATS
 
-    def applied(self, module: Module, replacements: variants.Replacements, taps: Iterable[Layer] = ()) -> Module:
-        """A copy in which these layers are quantized. After its own results, it returns those of `taps`."""
+    def replacements(self, family: Sequence[Layer], inputs: Inputs) -> dict[Layer, Replacement]:
+        """Without the layers that the mode does not apply to."""
         if dtype := _NARROW_FLOATS.get(self.mode):
-            copy = variants.narrowed(module, replacements, taps, dtype, self.operators)
-        else:
-            copy = variants.quantized(module, replacements, taps)
-        merge_common_subexpressions(copy)
-        return copy
+            products = (layer for layer in family if not layer.is_table and layer.core.dtype == FLOAT32)
+            narrowed = {layer: schemes.narrow_floats(layer, self.mode, dtype) for layer in products}
+            return {layer: each for layer, each in narrowed.items() if math.isfinite(each.weight_error)}
+        if family[0].is_table:
+            return {layer: schemes.int8_table(layer) for layer in family}
+        weights, moments = schemes.joined_weights(family), inputs.moments if inputs.are_finite else None
+        scheme = self._scheme(family[0], weights, moments, inputs.range.ends)
+        return schemes.products(family, weights, scheme, moments)
+
+    def _scheme(self, layer: Layer, weights: Array, moments: Moments | None, ends: tuple[float, float]) -> Scheme:
+        """A recurrence keeps its state in floats, since errors would feed back and a step is too short to gain."""
+        balances = moments and moments.are_finite and not (layer.is_convolution or layer.recurs) and len(weights) == 1
+        if self.mode == "fp8":
+            calibrated = moments is not None and not layer.recurs
+            return Scheme(FP8, None, fixed_float8(*ends) if calibrated else Storage(), is_static=calibrated)
+        floats = self.mode.endswith("-weights") or layer.recurs
+        format = Format.int8() if floats else Format.int8(_unsaturating_limit())
+        if self.mode == "int8" and moments and not floats:
+            storage = balanced_bytes(weights[0], format, moments, ends) if balances else fixed_bytes(*ends)
+            return Scheme(format, None, storage, is_static=True)
+        if layer.is_convolution:
+            return Scheme(format, None, Storage() if floats else Storage(dynamic_bytes))
+        group = self._group(weights.shape[1])
+        format = INT4 if group and self.mode.startswith("int4") else format
+        block = 0 if floats else block_for(weights.shape[1], group)
+        return Scheme(format, group, in_blocks(weights[0], format, group, block, moments if balances else None))
+
+    def _group(self, depth: int) -> int | None:
+        most = self.group_size or (_INT4_GROUP if self.mode.startswith("int4") else 0)
+        sizes = (size for size in range(min(most, depth), _LEAST_GROUP - 1, -1) if depth % size == 0)
+        return next((size for size in sizes if size % _LEAST_GROUP == 0 or self.mode != "int4-dynamic"), None)
+
+    def widened(self, layer: Layer, format: str) -> Replacement | None:
+        """The layer in the next wider format after `format`. None is float."""
+        if format == "int4":
+            plain = replace(self, mode=self.mode.replace("int4", "int8"), group_size=None)
+            return plain.replacements([layer], Inputs(self.percentile))[layer]
+        halves = schemes.half_weights(layer) if format in ("int8", "fp8") else None
+        return halves if halves and math.isfinite(halves.weight_error) else None
+
+    def applied(self, module: Module, replacements: copies.Replacements, watchers: copies.Watchers) -> Module:
+        """A copy in which these layers are quantized."""
+        if dtype := _NARROW_FLOATS.get(self.mode):
+            return copies.narrowed(module, replacements, watchers, dtype, self.operators)
+        return copies.quantized(module, replacements, watchers)
+
+
+def _unsaturating_limit() -> int:
+    """Of int8 weights. AVX2 adds two products of bytes in 16 bits, so larger ones would cost it time."""
+    return 64 if microkernels_for(host_isa(), UINT8, INT32)[0].saturates else 127

@@ -1,30 +1,23 @@
 """What quantizing a model cost. An error is |y - y0| / |y0| against the float model, on the worst sample."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 from fusile.errors import printable
 from fusile.ir.builtins import Literal
-from fusile.ir.control_op import ControlOp
-from fusile.ir.module import Instruction, Module
+from fusile.ir.module import Module
+from fusile.ops.control import nested
 from fusile.ops.matmul import Contraction
 from fusile.tools.quantize.rounding import UINT4
 
 
 def stored_bytes(module: Module) -> int:
     """Of its constants. NumPy gives a uint4 a whole byte, but kernels do not."""
-    constants = {at.op for at in (*module, *_nested(module)) if isinstance(at.op, Literal)}
+    constants = {at.op for at in nested(module) if isinstance(at.op, Literal)}
     return sum(each.data.nbytes // (2 if each.data.dtype == UINT4 else 1) for each in constants)
 
 
 def count_nested_products(module: Module) -> int:
-    return sum(isinstance(at.op, Contraction) for at in _nested(module))
-
-
-def _nested(module: Module) -> Iterator[Instruction]:
-    for at in module:
-        for body in at.op.modules if isinstance(at.op, ControlOp) else ():
-            yield from (*body, *_nested(body))
+    return sum(isinstance(at.op, Contraction) for at in nested(module) if at.module is not module)
 
 
 @dataclass(frozen=True)
@@ -33,7 +26,7 @@ class LayerReport:
     operator: str
     format: str  # of its weights, or "float" if it was kept so to meet `max_error`
     weight_error: float
-    error: float | None = None  # of its result, given the float model's input; None without samples
+    error: float | None = None  # of its result, given the float model's input; None if no sample reaches it
     accumulated_error: float | None = None  # of its result within the quantized model
     sensitivity: float | None = None  # the outputs' error with this layer alone quantized, if layers had to be ranked
 
@@ -47,7 +40,7 @@ class Report:
     held_out: bool  # False if those were the calibration samples
     float_bytes: int  # of the constants
     bytes: int
-    nested_products: int  # inside branches and loops, where nothing is quantized
+    nested_products: int  # inside branches and loops
 
     def __str__(self) -> str:
         return "\n".join([*self._table(), *self._summary()])
@@ -62,9 +55,9 @@ class Report:
             "sensitivity": [layer.sensitivity for layer in self.layers],
         }
         numbers = [
-            [f"{heading:>11}", *(f"{error:11.2e}" for error in errors)]
+            [f"{heading:>11}", *(f"{'-':>11}" if error is None else f"{error:11.2e}" for error in errors)]
             for heading, errors in columns.items()
-            if None not in errors
+            if set(errors) != {None}
         ]
         words = [f"{layer.format:7} {layer.operator:12} {printable(layer.name)}" for layer in self.layers]
         rows = zip(*numbers, [f"{'format':7} {'operator':12} layer", *words], strict=True)
@@ -76,8 +69,6 @@ class Report:
             f"layers   {quantized} of {len(self.layers)} quantized, in the mode {self.mode}",
             f"weights  {self.bytes:,} bytes, from {self.float_bytes:,}",
         ]
-        if self.nested_products:
-            lines.append(f"skipped  products inside branches and loops: {self.nested_products}")
         if not self.output_errors:
             return [*lines, "error    not measured, for want of samples"]
         name, error = max(self.output_errors.items(), key=lambda pair: pair[1])

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +14,14 @@ from fusile.ir.dtypes import is_float
 from fusile.ir.evaluate import fresh_copy
 from fusile.ir.inputs import TensorInfo, checked_inputs
 from fusile.ir.shape import Shape
+from fusile.tools.quantize.images import Preparation, is_image
 from fusile.tools.tensor_files import Reader, numbered_files
 
 Sample = Mapping[str, Any]
+Data = str | PathLike[str] | Iterable[Sample | str | PathLike[str]]
 
 _HELD_OUT_EVERY = 4
-_KINDS_OF_FILE = ("*.np[yz]", "test_data_set_*", "*.pb", "*.json")
+_KINDS_OF_FILE = ("*.np[yz]", "test_data_set_*", "*.pb")
 
 
 @dataclass(frozen=True)
@@ -45,12 +49,16 @@ class Samples:
         return Samples(remaining, self.calibration[1::_HELD_OUT_EVERY])
 
 
-def checked_samples(what: str, samples: Iterable[Sample] | None, signature: Sequence[TensorInfo]) -> list[Sample]:
+def checked_samples(what: str, data: Data | None, signature: Sequence[TensorInfo], images: Preparation) -> list[Sample]:
     """The samples as arrays of our own, since a generator may fill one buffer again and again."""
-    if samples is None:
+    if data is None:
         return []
-    if isinstance(samples, Mapping | str) or not isinstance(samples, Iterable):
-        raise FusileError(f"The {what} data is a list of dicts of inputs, not a {type(samples).__name__}.")
+    items = [data] if isinstance(data, str | PathLike) else data
+    if isinstance(items, Mapping) or not isinstance(items, Iterable):
+        raise FusileError(f"The {what} data is a path or a list of dicts of inputs, not a {type(data).__name__}.")
+    samples = chain.from_iterable(
+        _loaded(Path(item), signature, images) if isinstance(item, str | PathLike) else [item] for item in items
+    )
     checked: list[Sample] = []
     for number, sample in enumerate(samples):
         try:
@@ -71,10 +79,13 @@ def _usable(name: str, value: Any) -> Any:
     return fresh_copy(value)
 
 
-def load_samples(paths: Iterable[Path], signature: Sequence[TensorInfo]) -> Iterator[Sample]:
+def _loaded(path: Path, signature: Sequence[TensorInfo], images: Preparation) -> Iterator[Sample]:
     """A file holds one sample, or several along an extra first axis."""
     ranks = {name: shape.rank for name, shape in signature if type(shape) is Shape}
-    for file in (file for path in paths for file in _sample_files(path)):
+    for file in _sample_files(path):
+        if is_image(file):
+            yield images.sample(file, signature)
+            continue
         for arrays in Reader("input", signature).samples(file):
             if not all(name in ranks and array.ndim == ranks[name] + 1 for name, array in arrays.items()):
                 yield arrays
@@ -88,4 +99,5 @@ def _sample_files(path: Path) -> list[Path]:
     """A data set is one sample. Any other folder stands for its files of one kind, since notes may lie beside them."""
     if not path.is_dir() or numbered_files(path, "input"):
         return [path]
-    return next(filter(None, (sorted(path.glob(kind)) for kind in _KINDS_OF_FILE)), [])
+    tensors = (sorted(path.glob(kind)) for kind in _KINDS_OF_FILE)
+    return next(filter(None, tensors), None) or sorted(filter(is_image, path.rglob("*"))) or sorted(path.glob("*.json"))

@@ -1,28 +1,22 @@
-"""What takes a layer's place in each mode. It is all plain operators, which a target folds into its integer kernels."""
+"""What takes a layer's place. It is all plain operators, which a target folds into its integer kernels."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
 
 import numpy as np
-from numpy.typing import ArrayLike
 
-from fusile.ir.builtins import Literal
-from fusile.ir.dtypes import FLOAT32, UINT8, Array, DType, finite_range
+from fusile.ir.dtypes import FLOAT16, FLOAT32, Array, DType
 from fusile.ir.module import Instruction
-from fusile.ops.pointwise import Add, Convert, Div, Max, Min, Neg, Sub
-from fusile.ops.quantize import DequantizeLinear, QuantizeLinear
-from fusile.ops.reduce import ReduceMax, ReduceMin
-from fusile.ops.views import Reshape
-from fusile.ops.window import Convolution
-from fusile.tools.quantize.calibration import Statistics
+from fusile.ops.indexing import Concat
+from fusile.ops.pointwise import Add, Convert
+from fusile.ops.quantize import DequantizeLinear
+from fusile.ops.views import Reshape, Slice
+from fusile.tools.quantize.compensation import compensated
+from fusile.tools.quantize.inputs import Storage, Transform, literal
 from fusile.tools.quantize.layers import Layer
-from fusile.tools.quantize.rounding import FLOAT8, Rounded, to_float8, to_int8, to_uint4, usable_scale
-
-Transform = Callable[[Instruction], Instruction]
-
-_UINT8_STEPS = 255
-_UNSATURATING_LIMIT = 64  # two such weights times 255 fit the 16 bits in which AVX2 adds them
-LEAST_GROUP = 8
+from fusile.tools.quantize.rounding import Format, Rounded, round_to_nearest
+from fusile.tools.quantize.statistics import Moments
 
 
 @dataclass(frozen=True)
@@ -33,129 +27,140 @@ class Replacement:
     stored_input: Transform | None = None  # the input as the layer stores it, where others may read that instead
 
 
-def static_int8(layer: Layer, seen: Statistics) -> Replacement:
-    """Inputs are uint8, over the calibrated range."""
-    low, high = seen.range
-    scale = usable_scale(high / _UINT8_STEPS - low / _UINT8_STEPS)
-    zero = np.rint(-low / scale).astype(UINT8)
-
-    def stored(x: Instruction) -> Instruction:
-        return _through(UINT8, x, _literal(scale), _literal(zero))
-
-    rounded = to_int8(_by_channel(layer), _UNSATURATING_LIMIT)
-    return _product(layer, "int8", rounded, stored, _mean_shift(layer, rounded, seen), shares_input=True)
+@dataclass(frozen=True)
+class Scheme:
+    format: Format
+    group: int | None  # how many weights share a scale, unless a channel's do
+    storage: Storage
+    is_static: bool = False  # then the inputs are expected to be like the samples, even in their means
 
 
-def static_float8(layer: Layer, seen: Statistics) -> Replacement:
-    scale = usable_scale(max(map(abs, seen.range)) / finite_range(FLOAT8)[1])
-    rounded = to_float8(_by_channel(layer))
-    return _product(
-        layer, "fp8", rounded, lambda x: _through(FLOAT8, x, _literal(scale)), _mean_shift(layer, rounded, seen)
-    )
+def joined_weights(family: Sequence[Layer]) -> Array:
+    """The family's distinct matrices as one wide stack."""
+    return np.concatenate([layer.matrices for layer in _distinct(family)], axis=2)
 
 
-def dynamic_int8(layer: Layer) -> Replacement:
-    """Inputs are uint8, over a range that each call finds: for each row of a matrix, and for a convolution in all."""
-
-    def stored(x: Instruction) -> Instruction:
-        axes = tuple(range(x.shape.rank)) if isinstance(layer.core.op, Convolution) else (layer.channel_axis,)
-        nought, tiny = _literal(np.float32(0)), _literal(np.finfo(FLOAT32).tiny)
-        low, high = Min()(ReduceMin(axes)(x), nought), Max()(ReduceMax(axes)(x), nought)
-        scale = Max()(Div()(Sub()(high, low), _literal(np.float32(_UINT8_STEPS))), tiny)
-        return _through(UINT8, x, scale, QuantizeLinear(UINT8)(Neg()(low), scale))
-
-    return _product(layer, "int8", to_int8(_by_channel(layer), _UNSATURATING_LIMIT), stored)
+def _distinct(family: Sequence[Layer]) -> list[Layer]:
+    return list({layer.constant.op: layer for layer in family}.values())
 
 
-def weights_only(layer: Layer, bits: int, group_size: int | None) -> Replacement:
-    """Groups run along a matrix product's depth. Where there can be none, weights are int8 with a scale per channel."""
-    weights = _by_channel(layer)
-    sizes = range(min(group_size or 0, weights.shape[1]), LEAST_GROUP - 1, -1)
-    size = next((size for size in sizes if weights.shape[1] % size == 0), None)
-    if size is None or isinstance(layer.core.op, Convolution):
-        return _product(layer, "int8", to_int8(weights))
-    groups = weights.reshape(len(weights), -1, size)
-    return _product(layer, f"int{bits}", to_uint4(groups) if bits == 4 else to_int8(groups))
+def products(
+    family: Sequence[Layer], weights: Array, scheme: Scheme, moments: Moments | None
+) -> dict[Layer, Replacement]:
+    """`weights` are the family's, joined."""
+    factors = np.ones(weights.shape[1], FLOAT32) if scheme.storage.factors is None else scheme.storage.factors
+    column = factors[:, np.newaxis]
+    rounded = _rounded(weights * column, scheme, moments, factors)
+    kept, shifts = rounded.values / column, None
+    if moments and scheme.is_static:  # the bias gives back what centring takes, and what rounding takes on average
+        moved = moments.means - (0 if scheme.storage.centres is None else scheme.storage.centres)
+        shifts = (moments.means[:, np.newaxis] @ weights - moved[:, np.newaxis] @ kept)[:, 0].astype(FLOAT32)
+    distinct, replacements = _distinct(family), {}
+    bounds = pairwise(accumulate((layer.matrices.shape[2] for layer in distinct), initial=0))
+    for first, (start, stop) in zip(distinct, bounds, strict=True):
+        own = np.s_[..., start:stop]
+        operands, error = _arranged(first, rounded.channels(start, stop)), _error(kept[own], weights[own])
+        for layer in (layer for layer in family if layer.constant.op == first.constant.op):
+            build = _product(layer, operands, scheme.storage, None if shifts is None else layer.as_bias(shifts[own]))
+            shared = scheme.storage if scheme.is_static and scheme.format.name == "int8" else None
+            replacements[layer] = Replacement(scheme.format.name, error, build, shared)
+    return replacements
+
+
+def _rounded(weights: Array, scheme: Scheme, moments: Moments | None, factors: Array) -> Rounded:
+    if moments is None or not moments.are_finite:
+        return round_to_nearest(weights, scheme.format, scheme.group)
+    nearest = round_to_nearest(weights, scheme.format, scheme.group, moments.powers(scheme.is_static) / factors**2)
+    if (pairs := moments.products(scheme.is_static)) is None:
+        return nearest
+    pairs /= factors
+    pairs /= factors[:, np.newaxis]
+    return compensated(weights, nearest, pairs, moments.count)
+
+
+def _arranged(layer: Layer, rounded: Rounded) -> list[Array]:
+    """The operands of `dequantizelinear`, in the order of the layer's own weights."""
+    if layer.is_convolution:
+        levels, scales = rounded.operands
+        parts = [levels.swapaxes(2, 3).reshape(layer.dims), scales.reshape(-1, *[1] * (len(layer.dims) - 1))]
+    else:
+        groups = rounded.steps.shape[1:2] if rounded.steps.shape[1] > 1 else ()
+        parts = [part.reshape(*layer.dims[:-2], *groups, *part.shape[2:]) for part in rounded.operands]
+    return [np.ascontiguousarray(part) for part in parts]
+
+
+def _product(layer: Layer, operands: Sequence[Array], stored: Transform, shift: Array | None) -> Transform:
+    def product(x: Instruction, operands: Sequence[Array], dims: tuple[int, ...]) -> Instruction:
+        weights = DequantizeLinear()(*map(literal, operands))
+        return layer.core.reading(stored(x), weights if weights.dims == dims else Reshape(dims)(weights))
+
+    def build(x: Instruction) -> Instruction:
+        x, bias, (*stack, depth, channels) = _as(FLOAT32, x), _bias(layer, shift), layer.dims
+        if layer.is_convolution or layer.recurs or not stack or [*x.dims[-3:-2]] != stack:
+            return _as(layer.core.dtype, _plus(product(x, operands, layer.dims), bias))
+        parts, axis = [], x.shape.rank - 3
+        rows = None if bias is None else np.broadcast_to(bias.reshape(-1, *bias.shape[-1:]), (*stack, channels))
+        for at in range(stack[0]):  # a target has integer kernels for one matrix at a time
+            y = product(Slice((axis,), (at,), (at + 1,))(x), [each[at] for each in operands], (depth, channels))
+            parts.append(_plus(y, None if rows is None else rows[at].copy()))
+        return _as(layer.core.dtype, Concat(axis)(*parts))
+
+    return build
 
 
 def int8_table(layer: Layer) -> Replacement:
     """Rows are dequantized after they are looked up."""
-    rounded = to_int8(layer.weights)
+    rounded = round_to_nearest(layer.matrices, Format.int8())
+    tables = [np.ascontiguousarray(part[0, 0].T) for part in rounded.operands]
 
     def build(indices: Instruction) -> Instruction:
-        steps, scales = (layer.core.reading(_literal(table), indices) for table in rounded.operands)
+        steps, scales = (layer.core.reading(literal(table), indices) for table in tables)
         return _as(layer.core.dtype, DequantizeLinear()(steps, scales))
 
-    return Replacement("int8", _error(rounded.values, layer.weights), build)
+    return Replacement("int8", _error(rounded.values, layer.matrices), build)
+
+
+def half_weights(layer: Layer) -> Replacement:
+    """Only the weights are float16, so no input can overflow."""
+    weights, error = _narrowed(layer, FLOAT16)
+
+    def build(x: Instruction) -> Instruction:
+        if layer.is_table:
+            return _as(layer.core.dtype, layer.core.reading(literal(weights), x))
+        y = layer.core.reading(_as(FLOAT32, x), Convert(FLOAT32)(literal(weights)))
+        return _as(layer.core.dtype, _plus(y, _bias(layer)))
+
+    return Replacement("fp16", error, build)
 
 
 def narrow_floats(layer: Layer, mode: str, dtype: DType) -> Replacement:
     """What `lower_precision` makes of the layer."""
-    with np.errstate(over="ignore"):
-        error = _error(layer.weights.astype(dtype).astype(FLOAT32), layer.weights)
 
     def build(x: Instruction) -> Instruction:
-        operands = [x if each is layer.input else each.op() for each in layer.core.inputs]
-        y = layer.core.reading(*(_as(dtype, each) if each.dtype == layer.core.dtype else each for each in operands))
-        return _with_bias(layer, _as(FLOAT32, y))
+        return _plus(_as(FLOAT32, layer.core.reading(_as(dtype, x), _as(dtype, layer.constant.op()))), _bias(layer))
 
-    return Replacement(mode, error, build)
+    return Replacement(mode, _narrowed(layer, dtype)[1], build)
 
 
-def _by_channel(layer: Layer) -> Array:
-    """The weights, with a row for each channel of the result."""
-    weights = layer.weights
-    return weights.reshape(len(weights), -1) if isinstance(layer.core.op, Convolution) else weights.T.copy()
+@np.errstate(over="ignore", invalid="ignore")
+def _narrowed(layer: Layer, dtype: DType) -> tuple[Array, float]:
+    weights = layer.weights.astype(dtype)
+    return weights, _error(weights.astype(FLOAT32), layer.weights)
 
 
-def _product(
-    layer: Layer,
-    format: str,
-    rounded: Rounded,
-    stored: Transform = lambda x: x,
-    shift: Array | None = None,
-    shares_input: bool = False,
-) -> Replacement:
-    dims = layer.weights.shape
-    if isinstance(layer.core.op, Convolution):
-        operands = [rounded.steps.reshape(dims), rounded.scales.reshape(-1, *[1] * (len(dims) - 1))]
-    else:
-        operands = [np.moveaxis(part, 0, -1).copy() for part in rounded.operands]
-
-    def build(x: Instruction) -> Instruction:
-        weights = DequantizeLinear()(*map(_literal, operands))
-        weights = weights if weights.dims == dims else Reshape(dims)(weights)
-        return _with_bias(layer, layer.core.reading(stored(_as(FLOAT32, x)), weights), shift)
-
-    error = _error(rounded.values.ravel(), _by_channel(layer).ravel())
-    return Replacement(format, error, build, stored if shares_input else None)
-
-
-def _mean_shift(layer: Layer, rounded: Rounded, seen: Statistics) -> Array:
-    """What rounding the weights takes from each channel on average. The bias gives it back."""
-    groups = layer.core.op.groups if isinstance(layer.core.op, Convolution) else 1
-    means = seen.channel_means.reshape(groups, 1, -1)
-    lost = (_by_channel(layer) - rounded.values).reshape(groups, len(rounded.steps) // groups, means.shape[-1], -1)
-    return np.asarray((lost.sum(-1) * means).sum(-1), FLOAT32).reshape(layer.channel_dims)
-
-
-def _with_bias(layer: Layer, y: Instruction, shift: Array | None = None) -> Instruction:
+def _bias(layer: Layer, shift: Array | None = None) -> Array | None:
     terms = [] if shift is None else [shift]
     if layer.bias:
         terms += [each.op.evaluate().astype(FLOAT32) for each in layer.bias.inputs if each is not layer.core]
-    return _as(layer.core.dtype, Add()(y, _literal(sum(terms))) if terms else y)
+    return np.asarray(sum(terms)) if terms else None
 
 
-def _through(dtype: DType, x: Instruction, *scale_and_zero: Instruction) -> Instruction:
-    return DequantizeLinear()(QuantizeLinear(dtype)(x, *scale_and_zero), *scale_and_zero)
+def _plus(y: Instruction, bias: Array | None) -> Instruction:
+    return y if bias is None else Add()(y, literal(bias))
 
 
 def _as(dtype: DType, x: Instruction) -> Instruction:
     return x if x.dtype == dtype else Convert(dtype)(x)
-
-
-def _literal(data: ArrayLike) -> Instruction:
-    return Literal(np.asarray(data))()
 
 
 def _error(actual: Array, expected: Array) -> float:

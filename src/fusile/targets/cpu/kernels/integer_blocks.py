@@ -164,7 +164,7 @@ def _block_sums(
     micro: Microkernel, panel: _Panel, records: Sequence[Pointer], levels: Pointer, zeros: Sequence[Operand]
 ) -> list[list[Value]]:
     """Of one block, for each row's record and each vector of columns, whose zero points are `zeros`."""
-    k, lanes, count, per_word = levels.function, micro.lanes, panel.block // WORD, 2 if panel.nibbles else 1
+    k, lanes, count, per_word = Function.of(levels), micro.lanes, panel.block // WORD, 2 if panel.nibbles else 1
     added = [(record + (panel.block + WORD)).cast(INT32).load() for record in records]
     sums = [[k.var((row * (micro.centre - zero)).splat(lanes)) for zero in zeros] for row in added]
     unrolled, step = min(count, _UNROLLED), max(micro.chain, per_word)

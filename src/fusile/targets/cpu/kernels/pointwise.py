@@ -5,8 +5,11 @@ import operator
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from functools import partial
 
+import ml_dtypes
+import numpy as np
+
 from fusile.ir.builtins import Literal
-from fusile.ir.dtypes import INT32, finite_range, working_type
+from fusile.ir.dtypes import FLOAT32, INT32, DType, finite_range, working_type
 from fusile.ir.module import Instruction, ancestors
 from fusile.ir.op import Op
 from fusile.ops import pointwise
@@ -16,7 +19,10 @@ from fusile.targets.cpu.codegen.function import Function
 from fusile.targets.cpu.codegen.pointer import rounded_to
 from fusile.targets.cpu.codegen.tensor import Index, Tensor
 from fusile.targets.cpu.codegen.value import Value
+from fusile.targets.cpu.ops.float8 import RoundToFloat8
 from fusile.targets.cpu.ops.packed_quantized import RoundToByte
+
+_EXPONENT = 0x7F800000  # the bits of a float32
 
 
 def _natural_power(base: Value, exponent: Value) -> Value:
@@ -43,6 +49,15 @@ def _round_to_byte(steps: Value, zero: Value) -> Value:
     return (steps > low).select(steps, low).at_most(high).nearest_integer() + zero.convert(INT32)
 
 
+def _round_to_float8(x: Value, dtype: DType) -> Value:
+    """Adding a number whose last place is one step of `dtype` rounds the rest away, with ties to even."""
+    narrow, wide = ml_dtypes.finfo(dtype), np.finfo(FLOAT32)
+    binade = (x.bitcast(INT32) & _EXPONENT).bitcast(FLOAT32).at_least(float(narrow.smallest_normal))
+    large = binade * (1.5 * 2.0 ** (wide.nmant - narrow.nmant))
+    nearest = (x.rounded() + large) - large
+    return nearest.intrinsic("copysign", x) if np.signbit(float(dtype.type(-0.0))) else nearest
+
+
 EMITTERS: dict[type[Op], Callable[..., Value]] = {
     **Primitives(operator.truediv, lambda a, b: a.libm("fmod", b), _maximum, _minimum, mathlib.exp).emitters(),
     pointwise.Pow: lambda x, y: x.libm("pow", y),
@@ -63,6 +78,7 @@ EMITTERS: dict[type[Op], Callable[..., Value]] = {
     pointwise.Tanh: mathlib.tanh,
     pointwise.Erf: mathlib.erf,
     RoundToByte: _round_to_byte,
+    RoundToFloat8: _round_to_float8,
 }
 
 
@@ -85,6 +101,7 @@ def emit_chain(
         elif at in sources:
             known[at] = sources[at][index]
         else:
-            result = EMITTERS[type(at.op)](*(known[operand] for operand in at.inputs))
+            attributes = at.op.attributes if isinstance(at.op, RoundToFloat8) else {}
+            result = EMITTERS[type(at.op)](*(known[operand] for operand in at.inputs), **attributes)
             known[at] = rounded_to(result.convert(working_type(at.dtype)), at.dtype)
     return known[wanted]

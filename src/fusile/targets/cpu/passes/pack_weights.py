@@ -20,12 +20,14 @@ from fusile.passes.rewriting import rewrite, rule, scalar_value
 from fusile.targets.cpu.codegen.isa import Isa
 from fusile.targets.cpu.codegen.pointer import NATIVE_TYPES
 from fusile.targets.cpu.microkernels.microkernel import Microkernel
+from fusile.targets.cpu.ops.float8 import RoundToFloat8
 from fusile.targets.cpu.ops.packed import DirectMatMul, Pack, PackedConvolution, PackedMatMul, is_depthwise
 from fusile.targets.cpu.ops.winograd import FILTER_TRANSFORMS, WinogradConvolution, transform_weights
 from fusile.targets.cpu.planning.plans import Planner, likeliest, plans_for
 
 _DIRECT_ROWS = 256  # with more, packing once beats packing for each block of rows
 _NARROW_CHANNELS = 8  # of a group, for each of which the code is repeated
+_LEAST_SCALE = 2.0**-64  # that keeps an eight-bit float far from the subnormal numbers
 _NARROWED_FROM = 1 << 14  # elements; smaller weights stay in cache anyway
 
 
@@ -116,12 +118,14 @@ def _converted(x: Instruction, dtype: DType) -> Instruction:
 
 
 def _holds_bfloat16(x: Instruction) -> bool:
-    """As the operands of a model in that type do."""
+    """As the operands of a model in that type do, and eight-bit floats whose scale is a power of two."""
     while isinstance(x.op, View | Layout):
         [x] = x.inputs
     if isinstance(x.op, Literal):
         return _is_exact(x.op.data, BFLOAT16)
-    return isinstance(x.op, Convert) and x.inputs[0].dtype == BFLOAT16
+    if isinstance(x.op, Mul) and (scale := scalar_value(x.inputs[1])) is not None:
+        return bool(np.frexp(scale)[0] == 0.5 and scale > _LEAST_SCALE) and _holds_bfloat16(x.inputs[0])
+    return isinstance(x.op, RoundToFloat8) or (isinstance(x.op, Convert) and x.inputs[0].dtype == BFLOAT16)
 
 
 def _without_scale(b: Instruction) -> tuple[float, Instruction]:

@@ -20,6 +20,7 @@ from fusile.targets.cpu.passes.pack_forests import pack_forests
 from fusile.targets.cpu.passes.pack_quantized import pack_quantized
 from fusile.targets.cpu.passes.pack_weights import pack_weights, widen_sums
 from fusile.targets.cpu.passes.requantize import merge_scales, round_to_bytes, skip_unstored_bytes
+from fusile.targets.cpu.passes.skip_float8 import skip_float8
 from fusile.targets.cpu.passes.split_norms import split_norms
 from fusile.targets.cpu.passes.store_narrow import store_narrow
 from fusile.targets.cpu.planning.plans import Planner
@@ -33,6 +34,7 @@ def _kernel_passes(options: Options, isa: Isa, threads: int, choose: Planner) ->
         widen_sums,
         fold_quantization,
         round_to_bytes,
+        skip_float8,
         passes.rewrite_quantization,
         passes.simplify,
         passes.merge_products,
