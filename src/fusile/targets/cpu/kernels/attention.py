@@ -1,15 +1,11 @@
 """The attention kernel: the kernels of its three stages, one after another on a strip of rows that stays in cache."""
 
-from collections.abc import Sequence
-
-from fusile.ir.dims import Size, ceil_divide, maximum, minimum
-from fusile.ir.module import Instruction
+from fusile.ir.dims import ceil_divide, maximum, minimum
 from fusile.targets.cpu.codegen.kernel import Kernel
 from fusile.targets.cpu.codegen.tensor import Tensor
-from fusile.targets.cpu.codegen.value import Value
 from fusile.targets.cpu.kernels.fused import write_any
 from fusile.targets.cpu.kernels.registry import kernel
-from fusile.targets.cpu.ops.packed import PackedMatMul
+from fusile.targets.cpu.kernels.strips import Strip
 from fusile.targets.cpu.ops.stages import product_in
 from fusile.targets.cpu.ops.strip_attention import Attention
 
@@ -27,12 +23,8 @@ def attention(k: Kernel, op: Attention, result: Tensor, *operands: Tensor) -> No
     heads = [*[1] * (len(stack) - 1), scoring.op.repeat][: len(stack)]  # that one task takes
 
     tile = scoring.op.tile[0]
-    fitting = (
-        int(_SCORES_SHARE * k.isa.second_cache)
-        // maximum(keys * scoring.op.repeat * first.dtype.itemsize, 1)
-        // tile
-        * tile
-    )
+    row_bytes = maximum(keys * scoring.op.repeat * first.dtype.itemsize, 1)
+    fitting = int(_SCORES_SHARE * k.isa.second_cache) // row_bytes // tile * tile
     strips = ceil_divide(rows, minimum(maximum(fitting, 4 * tile), _MOST_ROWS))
     height = ceil_divide(rows, maximum(strips, 1))
     room = max(scoring.op.tile[1] // 2 * 2, 2) * k.isa.lanes(first.dtype)  # for the widest vector of any stage
@@ -42,23 +34,8 @@ def attention(k: Kernel, op: Attention, result: Tensor, *operands: Tensor) -> No
     with k.parallel([*groups, strips], height * keys * 16) as (*group, strip):
         # The last strip overlaps the one before, so that all have one height and one set of kernels.
         top = (strip * height).at_most(rows - height)
-        starts = [*(at * taken for at, taken in zip(group, heads, strict=True)), top]
-
-        def operand(stage: Instruction, x: Instruction) -> Tensor:
-            if x not in tensors:
-                return scores if x is first else weights
-            if (product := product_in(stage)) and x is product.right:
-                return _part(tensors[x], group, [1] * len(group), 3 if isinstance(product.op, PackedMatMul) else 2)
-            return _part(tensors[x], starts, [*heads, height], 1)
-
-        for stage, target in ((first, scores), (middle, weights), (last, _part(result, starts, [*heads, height], 1))):
-            write_any(k, stage.op, target, *(operand(stage, x) for x in stage.inputs))
-
-
-def _part(x: Tensor, starts: Sequence[Value], lengths: Sequence[Size], whole_axes: int) -> Tensor:
-    """A slice of the axes before the last `whole_axes`, but for those that are broadcast."""
-    axes = reversed(range(len(x.dims) - whole_axes))
-    for axis, start, length in zip(axes, reversed(starts), reversed(lengths), strict=False):
-        if x.dims[axis] != 1:
-            x = x.part(axis, start, length)
-    return x
+        part = Strip([*(at * taken for at, taken in zip(group, heads, strict=True)), top], [*heads, height], group)
+        kept = {first: scores, middle: weights, last: part.of(result)}
+        for stage, target in kept.items():
+            given = (kept[x] if x in kept else part.operand(stage, x, tensors[x]) for x in stage.inputs)
+            write_any(k, stage.op, target, *given)
