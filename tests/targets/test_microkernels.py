@@ -69,7 +69,7 @@ def operands(micro, rng, rows, depth, columns):
 
 def call(code, isa, *arguments):
     library = Library(objects_of([code], isa))
-    library.function(code, len(arguments))(*(x.ctypes.data if isinstance(x, np.ndarray) else x for x in arguments))
+    library.function(code.name, len(arguments))(*(x.ctypes.data if isinstance(x, np.ndarray) else x for x in arguments))
 
 
 def test_no_kind_goes_untested():

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import fusile
-from fusile.ops.memory import Lowered, unwrapped
+from fusile.ops.memory import operands_of, unwrapped
 from fusile.targets import Options, cpu
 from fusile.targets.cpu.codegen.isa import Isa
 from fusile.targets.cpu.codegen.jit import object_code, with_callees
@@ -119,8 +119,8 @@ def test_every_kernel_family_compiles_for_other_processors(name):
         fusile.passes.run_passes(module, cpu.Target(Options(), isa).passes())
         for at in module:
             if at.op.writes_into is not None:
-                op, operands = unwrapped(at.op), at.input_shapes[: -1 if isinstance(at.op, Lowered) else None]
-                code = write_kernel(op, at.shape, tuple(operands), isa).code
+                op = unwrapped(at.op)
+                code = write_kernel(op, at.shape, tuple(x.shape for x in operands_of(at)), isa).code
                 codes = {type(op): code, type((getattr(op, "anchor", None) or at).op): code} | codes
     unused = [kind for kind in _WRITERS if not any(issubclass(family, kind) for family in codes)]
     assert unused == ([] if isa.is_x86 else [IntegerWinograd])

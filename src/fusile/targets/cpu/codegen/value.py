@@ -160,10 +160,10 @@ class Value:
         return self._binary(self._by_kind("fcmp ole", "icmp sle", "icmp ule"), other, BOOL)
 
     def __gt__(self, other: Operand) -> Value:
-        return self.like(other) < self
+        return self._binary(self._by_kind("fcmp ogt", "icmp sgt", "icmp ugt"), other, BOOL)
 
     def __ge__(self, other: Operand) -> Value:
-        return self.like(other) <= self
+        return self._binary(self._by_kind("fcmp oge", "icmp sge", "icmp uge"), other, BOOL)
 
     def equals(self, other: Operand) -> Value:
         return self._binary(self._by_kind("fcmp oeq", "icmp eq", "icmp eq"), other, BOOL)
