@@ -1,6 +1,8 @@
 from dataclasses import replace
 
+import ml_dtypes
 import numpy as np
+import onnx.parser
 import pytest
 
 import fusile
@@ -14,8 +16,10 @@ from fusile.targets.cpu.ops.integer_winograd import IntegerWinograd
 from fusile.targets.cpu.planning.plans import plans_for
 from fusile.targets.cpu.planning.tuning import Tuner
 from tests.networks import NETWORKS
+from tests.onnx_import.test_experts import call, layers, mixture
 from tests.oracle import assert_same, parse_model, run_onnxruntime
 from tests.programs import WIDTHS, program
+from tests.targets.test_quantized_products import block_product
 
 OTHER_PROCESSORS = {
     "AVX-512": Isa("x86_64-unknown-linux-gnu", "skylake-avx512", "+ssse3,+avx512bw", 64, 32, 32 << 10, 1 << 20),
@@ -101,17 +105,40 @@ QUANTIZED_FAMILIES = """g (uint8[n, 64, 20, 20] x, float[m, 20] real) => (a, b, 
     weights = DequantizeLinear(matrix, s)
     d = MatMul(real, weights)
 }"""
+RARE_FAMILIES = """g (float[n, 8, h, w] x, float[n, 5, 5, 2] grid, float[r, 4] boxes, int64[r] image, float[t, 1, 8] s)
+    => (a, b, c, d) {
+    a = GridSample(x, grid)
+    b = RoiAlign(x, boxes, image)
+    c = Unique<axis = 0>(boxes)
+    d = RNN<hidden_size = 8>(s, cell, cell)
+}"""
+CLASSICAL_FAMILIES = """<ir_version: 10, opset_import: ["ai.onnx.ml": 3]> g (float[n, 4] x, int64[n] kind) => (a, b) {
+    a = ai.onnx.ml.OneHotEncoder<cats_int64s = [3, 5], zeros = 0>(kind)
+    b = ai.onnx.ml.TreeEnsembleRegressor<
+        n_targets = 1, nodes_treeids = [0, 0, 0], nodes_nodeids = [0, 1, 2], nodes_featureids = [2, 0, 0],
+        nodes_modes = ["BRANCH_LEQ", "LEAF", "LEAF"], nodes_values = [0.5, 0.0, 0.0], nodes_truenodeids = [1, 0, 0],
+        nodes_falsenodeids = [2, 0, 0], target_treeids = [0, 0], target_nodeids = [1, 2], target_ids = [0, 0],
+        target_weights = [1.0, 2.0]>(x)
+}"""
 QUANTIZED_WEIGHTS = {"matrix": (20, 20), "dense": (64, 64, 3, 3), "depthwise": (64, 1, 3, 3)}
 
 
 @pytest.mark.parametrize("name", OTHER_PROCESSORS)
-def test_every_kernel_family_compiles_for_other_processors(name):
+def test_every_kernel_family_compiles_for_other_processors(name, rng):
     isa, codes = OTHER_PROCESSORS[name], {}
     weights = {name: np.ones(dims, np.int8) for name, dims in QUANTIZED_WEIGHTS.items()}
-    others = parse_model(OTHER_FAMILIES), parse_model(QUANTIZED_FAMILIES, weights=weights)
+    others = [
+        parse_model(OTHER_FAMILIES),
+        parse_model(QUANTIZED_FAMILIES, weights=weights),
+        parse_model(RARE_FAMILIES, weights={"cell": np.ones((1, 8, 8), np.float32)}),
+        onnx.parser.parse_model(CLASSICAL_FAMILIES),
+        mixture("MoE", call(rng, 3), layers(rng, gated=False), k=2),
+    ]
     modules = [fusile.parse_onnx(model).main for model in (*(make().model for make in NETWORKS.values()), *others)]
     modules += [
         convolution(64, 28),
+        block_product(rng, ml_dtypes.uint4, 64, 32, 32, 20, True).main,
+        program("main(q: f32[n, 3, 3]):\n return couple(q)").main,
         program("main(x: f32[n, 9]):\n return cumulative_product(x, axis=0), cumulative_log_sum_exp(x, axis=1)").main,
         program("main(c: f32[m], x: f32[n]):\n return append(neg(c), x, axis=0, start=1)").main,
     ]
