@@ -50,6 +50,37 @@ def test_branches_may_differ_in_size(target):
     assert_compiled_once(model, target, *({"x": ramp(n), "c": c} for n in (3, 5) for c in (YES, NO)))
 
 
+def merged_decoder():
+    """The first step computes `keys` from `source`. Later ones get them as `cached`, and read no `source`."""
+    inputs = "float[b, n, 4] source, float[b, n, 4] cached, float[b, n, 1] mask, bool c"
+    return if_model(inputs, "t = Mul(cached, mask)", "keys = Neg(source)  e = Mul(keys, mask)")
+
+
+def decoder_step(source, cached, mask, c):
+    return {"source": ramp(*source, 4), "cached": ramp(*cached, 4) / 2, "mask": ramp(*mask, 1), "c": c}
+
+
+@pytest.mark.parametrize("placeholder", [(2, 0), (2, 1), (1, 0), (0, 1)])
+def test_an_input_of_the_other_branch_may_have_any_size(target, placeholder):
+    real, longer = (2, 5), (3, 7)
+    steps = [(real, placeholder, real, NO), (real, real, real, YES), (placeholder, longer, longer, YES)]
+    assert_compiled_once(merged_decoder(), target, *(decoder_step(*step) for step in steps))
+
+
+def test_a_parsed_program_takes_placeholders_too(target):
+    feeds = decoder_step((2, 5), (2, 0), (2, 5), NO)
+    assert_same(
+        fusile.compile(fusile.parse_onnx(merged_decoder()), target).run(feeds), [-ramp(2, 5, 4) * ramp(2, 5, 1)]
+    )
+
+
+def test_names_are_still_a_guess_in_the_branch_that_is_taken(target):
+    sizes = [((2, 5), (2, 5)), ((2, 1), (2, 5)), ((1, 1), (3, 7))]
+    engine = assert_agrees(merged_decoder(), target, *(decoder_step(mask, cached, mask, YES) for cached, mask in sizes))
+    with pytest.raises(fusile.FusileError, match="Mul node 't'"):
+        engine.run(decoder_step((2, 5), (5, 2), (2, 5), YES))
+
+
 def test_a_branch_of_size_one_broadcasts(target):
     model = if_model("float[n] x, bool c", "t = ReduceSum(x)", "e = Neg(x)", after="y = Mul(r, x)")
     assert_agrees(model, target, *({"x": ramp(n), "c": c} for n in (3, 5) for c in (YES, NO)))

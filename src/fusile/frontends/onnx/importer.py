@@ -17,6 +17,7 @@ from fusile.errors import FusileError
 from fusile.frontends.onnx import operators, reader
 from fusile.frontends.onnx.graph import AttributeReference, Function, Graph, Model, Node
 from fusile.frontends.onnx.limits import check_limits
+from fusile.frontends.onnx.placeholders import Placeholders, with_placeholders
 from fusile.frontends.onnx.registry import find_importer
 from fusile.frontends.onnx.site import Site
 from fusile.ir.inputs import TensorInfo
@@ -40,9 +41,10 @@ def import_model(
     example: Sequence[Any] | None = None,
 ) -> Program:
     """The model as a program that takes `inputs`. See `build_program`."""
+    inputs, placeholders = with_placeholders(model.graph, inputs)
 
     def build(workspace: Workspace, values: list[Value]) -> list[Value]:
-        return Scope(model, workspace, model.opsets).run(model.graph, values)
+        return Scope(model, workspace, model.opsets, placeholders=placeholders).run(model.graph, values)
 
     program = build_program(build, inputs, pinned or {}, example)
     program.output_names = [name for name, _ in model.graph.outputs]
@@ -104,6 +106,7 @@ class Scope:
     attributes: Mapping[str, Any] = field(default_factory=dict)  # of the function call that is being expanded
     origin: Origin | None = None  # of that call, if the function is ONNX's own
     path: str = ""
+    placeholders: Placeholders = field(default_factory=dict)
 
     def run(self, graph: Graph, inputs: Sequence[Value | None], wanted: Sequence[bool] | None = None) -> list[Any]:
         if wanted:

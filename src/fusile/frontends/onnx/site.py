@@ -10,6 +10,7 @@ from fusile.builder.value import Value
 from fusile.builder.workspace import Workspace
 from fusile.errors import FusileError
 from fusile.frontends.onnx.graph import Graph, Node
+from fusile.frontends.onnx.placeholders import Placeholders
 from fusile.ir.shape import Shape
 
 
@@ -17,6 +18,7 @@ class Names(Protocol):
     """The graph around a node."""
 
     opsets: Mapping[str, int]
+    placeholders: Placeholders
 
     def lookup(self, name: str) -> Value | None: ...
 

@@ -8,6 +8,7 @@ from fusile.frontends.onnx.graph import Graph
 from fusile.frontends.onnx.registry import imports
 from fusile.frontends.onnx.site import Site
 from fusile.ir.dtypes import BOOL
+from fusile.ir.guards import Guard
 from fusile.ir.shape import Shape, TupleShape
 from fusile.ops.containers import covering
 from fusile.ops.control import Branch
@@ -29,7 +30,7 @@ def if_(site: Site, condition: Value, *, then_branch: Graph, else_branch: Graph)
     def both(label: str) -> list[Value]:
         then, otherwise = site.subgraph([], then_branch, "then"), site.subgraph([], else_branch, "else")
         shapes: list[list[Shape]] = [
-            body.finish(body.site.inline(graph)) for body, graph in ((then, then_branch), (otherwise, else_branch))
+            body.finish(_taken(body.site, graph)) for body, graph in ((then, then_branch), (otherwise, else_branch))
         ]
         branch = partial(Branch, then.module, otherwise.module, label=label)
         result = TupleShape(*map(covering, *shapes))
@@ -37,4 +38,14 @@ def if_(site: Site, condition: Value, *, then_branch: Graph, else_branch: Graph)
 
     if condition.data is None and (results := site.closed(both)):
         return results
-    return site.inline(then_branch if site.constant(condition) else else_branch)
+    return _taken(site, then_branch if site.constant(condition) else else_branch)
+
+
+def _taken(site: Site, branch: Graph) -> list[Value]:
+    for name, declared in site.names.placeholders.get(branch, ()):
+        value = site.names.lookup(name)
+        assert value
+        for given, dim in zip(value.dims, declared.dims, strict=True):
+            site.assume(Guard(given, "==", dim))
+        site.names.define(name, value.reshape(*declared.dims))
+    return site.inline(branch)
