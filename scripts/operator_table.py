@@ -21,13 +21,14 @@ from fusile.api import open_source
 from fusile.frontends.onnx import importer, reader  # noqa: F401 (loading `importer` fills IMPORTERS)
 from fusile.frontends.onnx.graph import CLASSICAL
 from fusile.frontends.onnx.registry import IMPORTERS, find_importer
+from fusile.ir.control_op import ControlOp
 from fusile.ir.inputs import checked_inputs
 from fusile.ir.module import Module
-from fusile.ir.op import ControlOp
 from fusile.ops.memory import unwrapped
 from fusile.passes import run_passes
 from fusile.runtime.host import without_kernels
 from fusile.runtime.narrowing import seen_in
+from fusile.runtime.schedule import host_calls
 from fusile.targets import Options, find_target
 from fusile.targets.cpu.codegen.pointer import NATIVE_TYPES
 from fusile.targets.cpu.runtime.generation import SCHEDULER
@@ -170,7 +171,7 @@ The last column tells how the `cpu` target runs the onnx package's tests of the 
 - **compiled**: as generated kernels, or at no cost, as a view or a constant.
 - **host step**: NumPy computes the part that is named, between the kernels. "In some cases" means that other tests
   of the operator are compiled.
-- **control flow**: Python decides what runs next, and the bodies are compiled like any graph.
+- **Python for containers**: if the values are sequences or optionals, Python runs the compiled bodies in turn.
 
 Kernels exist for booleans, integers of 8 to 64 bits, and float16, bfloat16, float32 and float64. On any other type,
 an operator is a host step. `engine.host_steps` gives the answer for a particular model.
@@ -258,8 +259,10 @@ def verdict(found: list[Case]) -> str:
             print(f"{case[0].graph.name} is refused: {error}", file=sys.stderr)
     if not modules:
         raise SystemExit("No case could be imported; add one to SAMPLES.")
-    steps = [{unwrapped(at.op).name for at in without_kernels(SCHEDULER.schedule(module))} for module in modules]
-    words = ["control flow"] if any(isinstance(at.op, ControlOp) for module in modules for at in module) else []
+    schedules = [SCHEDULER.schedule(module) for module in modules]
+    steps = [{unwrapped(at.op).name for at in without_kernels(schedule)} for schedule in schedules]
+    hosted = any(isinstance(unwrapped(at.op), ControlOp) for each in schedules for at, *_ in host_calls(each))
+    words = ["compiled, but Python for containers"] if hosted else []
     if any(steps):
         names = ", ".join(f"`{name}`" for name in sorted(set().union(*steps)))
         words.append(f"host step{'' if all(steps) else ' in some cases'} ({names})")

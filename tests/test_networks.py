@@ -45,7 +45,7 @@ def test_batch_norm_bias_activation_and_residual_cost_no_kernel():
         "",
         "add relu",
     ]
-    assert len(kernels) == 8  # and two pools and the classifier
+    assert len(kernels) == 9  # and a pool, a mean in two steps, and the classifier
 
 
 def test_an_encoder_needs_no_copies():
@@ -59,7 +59,7 @@ def test_models_that_other_compilers_got_wrong(path, target):
     model, arrays = onnx.parser.parse_model(path.read_text()), np.load(path.with_suffix(".npz"))
     feeds = {key.removeprefix("in:"): arrays[key] for key in arrays if key.startswith("in:")}
     engine = fusile.compile(model, target)
-    for _ in range(2):
+    for _ in range(2):  # a deviation from a mean magnifies that mean's last bits, hence not 1e-6
         for result, output in zip(engine.run(feeds), model.graph.output, strict=True):
-            assert_same(result, arrays[f"out:{output.name}"], 1e-3 if result.dtype == np.float16 else 1e-6)
+            assert_same(result, arrays[f"out:{output.name}"], 1e-3 if result.dtype == np.float16 else 1e-5)
     assert all(np.array_equal(value, arrays[f"in:{name}"]) for name, value in feeds.items())

@@ -374,7 +374,7 @@ def test_an_operators_values_make_it_again(name, attributes, operands, expected)
 
 def test_the_list_of_onnx_operators():
     names = migraphx.get_onnx_operators()
-    assert {"Conv", "Mish", "Attention", "GroupQueryAttention"} <= set(names) and "TreeEnsemble" not in names
+    assert {"Conv", "Mish", "Attention", "GroupQueryAttention"} <= set(names) and "ImageDecoder" not in names
 
 
 @pytest.mark.parametrize(

@@ -100,7 +100,7 @@ def test_damage_that_the_search_found(model, message):
         ("literal(f32[n](1, 2))", "fixed sizes"),
         ("reduce_sum(x, axes=[n])", "'axes' cannot be"),
         ("fused(x, body=wide)", "sizes 2 and 9"),
-        ("element(branch(c, x, x, then=same, otherwise=same, result=TupleShape(f32[999])), index=0)", r"gave \[2\]"),
+        ("element(branch(c, x, x, then=same, otherwise=same, result=TupleShape(f32[999])), index=0)", r"\b2\b.*999"),
         ("element(branch(c, c, c, then=same, otherwise=same, result=TupleShape(f32[2])), index=0)", "its body takes"),
     ],
 )

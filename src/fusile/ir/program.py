@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from fusile.errors import FusileError
+from fusile.ir.builtins import Buffer
 from fusile.ir.evaluate import evaluate
 from fusile.ir.inputs import TensorInfo, checked_inputs
 from fusile.ir.module import Module
@@ -51,7 +52,8 @@ class Program:
         known = {symbol.name for _, shape in self.inputs for symbol in shape.symbols}
         for at in self.main:
             known.update(dim.name for dim in at.op.binds)
-            if at.shape.is_numeric and (unknown := {symbol.name for symbol in at.shape.symbols} - known):
+            used = at.op.symbols if isinstance(at.op, Buffer) else at.shape.symbols  # a buffer's place counts too
+            if at.shape.is_numeric and (unknown := {symbol.name for symbol in used} - known):
                 raise FusileError(
                     f"{at.describe()}: no input gives the size {min(unknown) or '?'} in {at.shape}. "
                     "Use a named Dim that an input has too."

@@ -91,7 +91,7 @@ class _Slider:
         k, (batch, channels, *_) = self.k, result.result.dims
         lanes = min(k.isa.lanes(self.x.dtype), k.lanes_for(channels, self.x.dtype))
         if (members := len(self.steps_at)) * self.filters > 1:  # one mask could not serve both filters and channels
-            lanes = gcd(static(channels), k.isa.lanes(self.x.dtype))
+            lanes = max(gcd(static(channels), k.isa.lanes(self.x.dtype)), self.filters)
         cost = channels * self.pixels * (members * product(self.window) // 4 + 1)
         with k.parallel([batch, *self.lines, self.blocks], cost) as (image, *line, block):
             first = block * self.pixels

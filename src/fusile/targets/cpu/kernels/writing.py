@@ -11,6 +11,7 @@ from fusile.ir.op import Op
 from fusile.ir.shape import Shape, TupleShape
 from fusile.ops.memory import unwrapped
 from fusile.ops.reduce import Reduce
+from fusile.ops.window import Convolution
 from fusile.targets.cpu import kernels
 from fusile.targets.cpu.codegen.function import Code, Template
 from fusile.targets.cpu.codegen.isa import Isa
@@ -19,6 +20,7 @@ from fusile.targets.cpu.codegen.pointer import NATIVE_TYPES
 from fusile.targets.cpu.kernels.fused import write_any
 from fusile.targets.cpu.kernels.pointwise import EMITTERS
 from fusile.targets.cpu.kernels.registry import has_writer
+from fusile.targets.cpu.ops.packed import is_depthwise, narrow_filters
 
 for _family in pkgutil.iter_modules(kernels.__path__):
     importlib.import_module(f"{kernels.__name__}.{_family.name}")
@@ -41,6 +43,8 @@ def has_kernel(at: Instruction) -> bool:
         type(shape) is not Shape or shape.dtype not in NATIVE_TYPES for shape in (*at.result_shapes, *at.input_shapes)
     ):
         return False
+    if isinstance(op, Convolution):
+        return is_depthwise(at) or narrow_filters(at) > 0
     return isinstance(op, Reduce) or type(op) in EMITTERS or has_writer(op)
 
 

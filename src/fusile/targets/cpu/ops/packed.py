@@ -170,3 +170,14 @@ def is_depthwise(at: Instruction) -> bool:
     """Such a convolution has a kernel as it is."""
     op = unwrapped(at.op)
     return isinstance(op, Convolution) and op.is_depthwise(at.inputs[1].shape)
+
+
+def narrow_filters(at: Instruction) -> int:
+    """The filters in each group of a convolution whose groups are narrow enough to have a kernel as it is; else 0."""
+    if not isinstance(op := unwrapped(at.op), Convolution):
+        return 0
+    filters, channels, *_ = at.inputs[1].dims
+    if not isinstance(filters, int) or not isinstance(channels, int):
+        return 0
+    each = filters // op.groups
+    return each if each in (1, 2, 4, 8) and 0 < channels <= min(2 * each, 8) else 0  # each channel repeats the code

@@ -5,7 +5,7 @@ from math import gcd
 import numpy as np
 
 from fusile.ir.builtins import Literal
-from fusile.ir.dims import product, typical
+from fusile.ir.dims import product, static, typical
 from fusile.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, Array, DType, working_type
 from fusile.ir.evaluate import evaluate_constant
 from fusile.ir.module import Instruction, Module
@@ -21,25 +21,26 @@ from fusile.targets.cpu.codegen.isa import Isa
 from fusile.targets.cpu.codegen.pointer import NATIVE_TYPES
 from fusile.targets.cpu.microkernels.microkernel import Microkernel
 from fusile.targets.cpu.ops.float8 import RoundToFloat8
-from fusile.targets.cpu.ops.packed import DirectMatMul, Pack, PackedConvolution, PackedMatMul, is_depthwise
+from fusile.targets.cpu.ops.packed import (
+    DirectMatMul,
+    Pack,
+    PackedConvolution,
+    PackedMatMul,
+    is_depthwise,
+    narrow_filters,
+)
 from fusile.targets.cpu.ops.winograd import FILTER_TRANSFORMS, WinogradConvolution, transform_weights
 from fusile.targets.cpu.planning.plans import Planner, likeliest, plans_for
 
 _DIRECT_ROWS = 256  # with more, packing once beats packing for each block of rows
-_NARROW_CHANNELS = 8  # of a group, for each of which the code is repeated
 _LEAST_SCALE = 2.0**-64  # that keeps an eight-bit float far from the subnormal numbers
 _NARROWED_FROM = 1 << 14  # elements; smaller weights stay in cache anyway
 
 
-def _has_narrow_groups(at: Instruction, isa: Isa) -> bool:
+def _shares_vectors(at: Instruction, isa: Isa) -> bool:
     """Whether vectors can be filled with two groups or more, of which a tile would take only one."""
-    if not isinstance(at.op, Convolution):
-        return False
-    filters, channels, *_ = at.inputs[1].dims
-    if not isinstance(filters, int) or not isinstance(channels, int):
-        return False
-    lanes, each = gcd(filters, isa.lanes(at.dtype)), filters // at.op.groups
-    return each > 0 and lanes % (2 * each) == 0 and 0 < channels <= min(_NARROW_CHANNELS, 2 * each)
+    each = narrow_filters(at)
+    return each > 0 and gcd(static(at.dims[1]), isa.lanes(at.dtype)) >= 2 * each
 
 
 @rule(Anchor)
@@ -76,7 +77,7 @@ def pack_weights(
     def pack(at: Instruction) -> Instruction | None:
         if at.dtype not in NATIVE_TYPES:
             return None
-        if is_depthwise(at) or _has_narrow_groups(at, isa):
+        if is_depthwise(at) or _shares_vectors(at, isa):
             return _with_channel_vectors(at)
         rounded = narrow if narrow is not None and can_narrow(at, narrow) else None
         exact = at.dtype == FLOAT32 and all(map(_holds_bfloat16, at.inputs))
