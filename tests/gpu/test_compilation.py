@@ -1,15 +1,19 @@
 """Every kernel family goes through Triton's compiler for an NVIDIA and an AMD GPU. No GPU is needed."""
 
 import dataclasses
+import re
+import subprocess
+import tempfile
 
 import pytest
+import triton
 
 import fusile
 from fusile.ir.op import FACTORIES
 from fusile.targets import Options, compile_module
 from fusile.targets.gpu import Target
 from fusile.targets.gpu.codegen import jit
-from fusile.targets.gpu.codegen.arch import Arch
+from fusile.targets.gpu.codegen.arch import MECHANISMS, Arch
 from fusile.targets.gpu.kernels.pointwise import EMITTERS
 from fusile.targets.gpu.kernels.registry import WRITERS
 from fusile.targets.gpu.runtime.device import Device
@@ -32,6 +36,10 @@ PRODUCTS = {
         return convolution(x, w, pads=[1, 1, 1, 1])""",
     "few channels": """main(x: f32[1, 3, n, n], w: f32[64, 3, 7, 7]):
         return convolution(x, w, strides=[2, 2], pads=[3, 3, 3, 3])""",
+    "last layer": """main(x: f32[32, 512, 7, 7], w: f32[2048, 512, 1, 1], skip: f32[32, 2048, 7, 7]):
+        return relu(add(convolution(x, w), skip))""",
+    "shared keys": """main(q: f32[a, 3, 64], k: f32[a, 64, b], v: f32[a, b, 64]):
+        return matmul(softmax(matmul(q, k)), v)""",
     "attention": ATTENTION.format(repeat=3, shared=2).replace(", d]", ", 64]"),
 }
 OTHERS = {
@@ -54,13 +62,27 @@ def arch(request):
     return ARCHS[request.param]
 
 
-def kernels_of(source, arch, precision=None):
+def spilled(kernel):
+    """The stack bytes of an NVIDIA thread, or the vector registers that AMD's compiler has put in memory."""
+    if "amdgcn" in kernel.asm:
+        return int(re.search(r"\.vgpr_spill_count:\s*(\d+)", kernel.asm["amdgcn"])[1])
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(kernel.asm["cubin"])
+        file.flush()
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+    return int(re.search(r"STACK:(\d+)", usage)[1])
+
+
+def kernels_of(source, arch, precision=None, stack=False):
     """Each problem's writer, and what Triton made of its likeliest plan."""
     executable = compile_module(Target(Options(precision=precision), Device(arch), candidates=1), source.main)
     assert executable.host_steps == []
     written = executable.workspace.tuner.kernels(executable.problems.values(), SIZES)
-    found = [(problem.writer, jit.compiled(kernel.code, arch)) for problem, kernel in written.items()]
+    found = [
+        (problem.writer, jit.compiled(code, arch)) for problem, kernel in written.items() for code, _ in kernel.phases
+    ]
     assert found and all(kernel.metadata.shared <= arch.shared_bytes for _, kernel in found)
+    assert stack or [spilled(kernel) for _, kernel in found] == [0] * len(found)
     return found
 
 
@@ -92,6 +114,38 @@ def test_attention_with_the_longest_heads_fits(arch, precision):
     assert "OnlineSoftmax" in [type(writer).__name__ for writer, _ in kernels_of(program(text), arch, precision)]
 
 
+def test_a_product_is_contracted_only_into_its_one_reader():
+    """Softmax subtracts from the same rounded product that its maximum saw. `.rn` forbids ptxas to contract."""
+
+    def float_arithmetic(result):
+        source = program(f"main(x: f32[64, 32], y: f32[64, 32]):\n p = mul(x, y)\n return {result}")
+        [(_, kernel)] = kernels_of(source, ARCHS["sm_90"])
+        return set(re.findall(r"\b((?:fma|mul|add|sub)(?:\.rn)?)\.f32", kernel.asm["ptx"]))
+
+    assert float_arithmetic("sub(p, reduce_max(p, axes=[1]))") == {"mul.rn", "sub.rn"}
+    assert float_arithmetic("add(p, x)") == {"fma.rn"}
+
+
+def test_a_float32_product_still_contracts():
+    [(_, kernel)] = kernels_of(program(PRODUCTS["split product"]), ARCHS["sm_90"])
+    assert "fma.rn.f32" in kernel.asm["ptx"] and "mul.rn.f32" not in kernel.asm["ptx"]
+
+
+@pytest.mark.parametrize("on", ["overlap", "prefetch"])
+def test_each_switch_leaves_its_instructions_out(on):
+    source = program("main(x: f32[4, 2]):\n return matmul(x, literal(f32[2, 2](1, 2, 3, 4)))")
+    arch = dataclasses.replace(ARCHS["sm_90"], off=tuple(name for name in MECHANISMS if name != on))
+    [(_, kernel)] = kernels_of(source, arch)
+    found = "griddepcontrol.wait" in kernel.asm["ptx"], kernel.metadata.launch_pdl, "prefetch.g" in kernel.asm["ptx"]
+    assert found == (on == "overlap", on == "overlap", on == "prefetch")
+
+
+def test_addresses_from_the_table_are_still_known_to_be_aligned():
+    [(_, kernel)] = kernels_of(program("main(x: f32[b, 64]):\n return neg(x)"), ARCHS["sm_90"])
+    assert "tensor0_word" in kernel.asm["ttir"]
+    assert re.search(r"ld\.global\.v4.*st\.global\.v4", kernel.asm["ptx"], re.DOTALL)
+
+
 def test_every_other_family(arch):
     writers = {type(writer) for text in OTHERS.values() for writer, _ in kernels_of(program(text), arch)}
     assert {writer.__name__ for writer in set(WRITERS.values()) - writers} == {"ImplicitProduct", "OnlineSoftmax"}
@@ -110,4 +164,4 @@ def test_every_pointwise_operator(arch, dtype):
             except fusile.FusileError:
                 continue
             last, used = main.add_instruction(fusile.make_op("convert", dtype=b.dtype), result), used + 1
-    assert used > 8 and kernels_of(source, arch)
+    assert used > 8 and kernels_of(source, arch, stack=True)  # sines of large angles need one

@@ -4,13 +4,16 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import onnx
 import pytest
 import torch
 
 import fusile
 from fusile import FusileError
+from fusile.targets.gpu.codegen import jit
 from fusile.targets.gpu.runtime import workspace
 from fusile.targets.gpu.runtime.device import Device, DeviceTensor
+from fusile.targets.gpu.runtime.lineup import Graph
 from tests.networks import NETWORKS, decoder
 from tests.oracle import assert_same, node_model
 from tests.programs import compile_for_gpu, program, random_feeds
@@ -42,12 +45,12 @@ def test_a_decoder_layer_has_one_product_for_its_queries_keys_and_values(kernels
     assert (kernels.count("matmul"), kernels.count("tiled_attention")) == (5, 1)
 
 
-def test_a_size_seen_before_replays_one_graph_from_a_bounded_set(monkeypatch):
-    monkeypatch.setattr(workspace, "MAX_SIZES", 2)
+def test_sizes_that_round_up_alike_replay_one_graph_from_a_bounded_set(monkeypatch):
+    monkeypatch.setattr(workspace, "MAX_LINEUPS", 2)
     monkeypatch.setattr(Device, "seconds", lambda device, work: 1.0)  # timing would capture too
     engine, captures = compile_for_gpu(LAYER), spy(monkeypatch, Device, "capture")
     counts = []
-    for seed, size in enumerate([8, 8, 8, 7, 7, 8, 6, 5, 8, 8]):
+    for seed, size in enumerate([16, 15, 9, 4, 3, 12, 2, 8, 16, 13]):
         feeds = random_feeds(LAYER, seed, n=size)
         assert_same(engine.run(feeds), LAYER.evaluate(feeds))
         counts.append(len(captures))
@@ -87,6 +90,37 @@ def test_device_tensors_never_pass_through_the_host(place, monkeypatch):
     for feeds, [result] in runs:
         assert result.device.type == place
         assert_same([result.cpu().numpy()], LAYER.evaluate(feeds))
+
+
+def test_dense_device_tensors_are_not_copied(place, monkeypatch):
+    engine = fusile.compile(LAYER, "gpu", offload_copy=False, shapes={"n": 3})
+    calls = [random_feeds(LAYER, seed) for seed in range(4)]
+    tensors = [{name: torch.from_numpy(x).to(place).clone() for name, x in feeds.items()} for feeds in calls]
+    for method in ("assign", "copy", "__array__"):
+        monkeypatch.setattr(DeviceTensor, method, None)
+    captures = spy(monkeypatch, Device, "capture")
+    results = [engine.run(feeds)[0] for feeds in tensors]
+    assert_same([x.cpu().numpy() for x in results], [LAYER.evaluate(feeds)[0] for feeds in calls])
+    assert len(captures) == 1
+
+
+@pytest.mark.parametrize("donate", [(), ["x"]])
+def test_tensors_that_are_views_or_given_twice(place, donate):
+    source = program("""main(x: f32[3, 3], y: f32[3, 3]):
+        z = add(neg(x), transpose(y, order=[1, 0]))
+        return z, z, reverse(y, axes=[0]), slice(y, axes=[0], starts=[1], ends=[2]), determinant(y)""")
+    engine = fusile.compile(source, "gpu", offload_copy=False, donate=donate)
+    for start in (0, 1, 4):  # aligned or not
+        x = torch.arange(16.0, device=place).square()[start : start + 9].view(3, 3)
+        expected = source.evaluate(dict.fromkeys("xy", before := x.cpu().numpy().copy()))
+        results = engine.run({"x": x, "y": x})
+        assert_same([result.cpu().numpy() for result in (*results, x)], [*expected, before], 1e-4)
+        assert len({result.data_ptr() for result in (*results, x)}) == 6
+
+
+def test_a_result_may_lie_in_a_donated_tensor(place):
+    engine = fusile.compile(program("main(x: f32[n]):\n return neg(x)"), "gpu", offload_copy=False, donate=["x"])
+    assert engine.run({"x": torch.ones(4, device=place)})[0].tolist() == [-1] * 4
 
 
 @pytest.mark.parametrize(
@@ -136,6 +170,44 @@ def test_a_streams_cache_stays_on_the_device(offload_copy, place):
         [y] = stream.run({"ids": ids, **({} if step else given)})
         assert_same([torch.as_tensor(y).cpu().numpy()], oracle.run({"ids": ids, **({} if step else EMPTY)}))
     assert isinstance(stream._carried["keys"], DeviceTensor)
+
+
+@pytest.mark.parametrize("offload_copy", [True, False])
+def test_a_token_replays_graphs_and_leaves_its_cache_where_it_is(offload_copy, monkeypatch):
+    """For device tensors, the lookups have a graph of their own, which is all that the call waits for."""
+    stream, oracle = (fusile.compile(DECODER, each, offload_copy=offload_copy).stream(PAIRS) for each in ("gpu", "ref"))
+
+    def step(feeds):
+        assert_same([torch.as_tensor(y).cpu().numpy() for y in stream.run(feeds)], oracle.run(feeds))
+
+    for feeds in ({"ids": [1] * 17, **EMPTY}, {"ids": [2]}, {"ids": [3]}):
+        step(feeds)
+    cache, replays = stream._carried["keys"].tensor.data_ptr(), spy(monkeypatch, Graph, "run")
+    downloads, waits = spy(monkeypatch, DeviceTensor, "__array__"), spy(monkeypatch, Device, "synchronize")
+    monkeypatch.setattr(jit, "launch", None)
+    monkeypatch.setattr(Device, "capture", None)
+    for token in range(4):
+        step({"ids": [token]})
+    assert (len(replays), len(downloads), len(waits)) == ((4, 8, 0) if offload_copy else (8, 0, 0))  # `y` and `sum`
+    assert stream._carried["keys"].tensor.data_ptr() == cache
+    with pytest.raises(FusileError, match="index 1000 is outside"):
+        stream.run({"ids": [1000]})
+    step({"ids": [1]})
+
+
+def test_a_bad_index_in_a_loop_is_reported_and_then_forgotten():
+    model = onnx.parser.parse_model("""
+        <ir_version: 10, opset_import: ["": 21]>
+        walk (int64[n] table, int64 start, int64 steps) => (int64 last) {
+            last = Loop<body = step (int64 i, bool go, int64 at) => (bool on, int64 next) {
+                on = Identity(go)
+                next = Gather(table, at)
+            }>(steps, , start)
+        }""")
+    engine, feeds = fusile.compile(model, "gpu"), {"table": [1, 2, 3, 9], "start": 0}
+    with pytest.raises(FusileError, match="index 9 is outside"):
+        engine.run({**feeds, "steps": 7})
+    assert engine.run({**feeds, "steps": 4}) == [9]
 
 
 @pytest.mark.parametrize("on_device", [True, False])

@@ -17,8 +17,8 @@ class Contest(Generic[Plan]):
 
     def __init__(self, subject: object, plans: Sequence[Plan]) -> None:
         self.plans = plans
-        name = hashlib.blake2b(repr((subject, plans)).encode(), digest_size=16).hexdigest()
-        self._note = cache_folder() / "tuning" / name
+        self.name = hashlib.blake2b(repr((subject, plans)).encode(), digest_size=16).hexdigest()
+        self._note = cache_folder() / "tuning" / self.name
 
     def winner(self) -> Plan | None:
         with suppress(OSError, ValueError, IndexError):

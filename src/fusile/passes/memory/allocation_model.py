@@ -17,7 +17,7 @@ class AllocationModel:
     has_kernel: Callable[[Instruction], bool] = _plain_numbers  # other instructions allocate their own results
     reads_device: Callable[[Instruction], bool] = lambda at: False  # has no kernel, yet wants its operands there
     controls: Callable[[Instruction], bool] = lambda at: False  # a loop or a branch that needs no host
-    resident: bool = False  # whether parameters and results are in that space already, as a body's are
+    resident: Callable[[Instruction], bool] = lambda at: False  # a parameter or a result that lies in that space
 
 
 HOST = AllocationModel()

@@ -7,12 +7,12 @@ from fusile.passes.memory.allocation_model import AllocationModel
 
 
 def insert_device_copies(module: Module, model: AllocationModel) -> None:
-    """Parameters begin on the host, and results end there. Literals and allocations serve either side as they are."""
+    """Parameters and results are on the host, unless resident. Literals and allocations serve either side."""
     first = next(at for at in module if not isinstance(at.op, Parameter))
     for parameter in module.parameters.values():
         module.move(parameter, before=first)
     base: dict[Instruction, Instruction] = {}
-    made_on_device = set(module.parameters.values() if model.resident else ())
+    made_on_device = set(filter(model.resident, module.parameters.values()))
     sent: dict[Instruction, Instruction] = {}
     fetched: dict[Instruction, Instruction] = {}
 
@@ -45,5 +45,6 @@ def insert_device_copies(module: Module, model: AllocationModel) -> None:
         picked = isinstance(at.op, Element) and at.inputs[0] in made_on_device
         if isinstance(at.op, Lowered) or (at.aliased and model.has_kernel(at)) or model.controls(at) or picked:
             made_on_device.add(at)
-        there = at in made_on_device or model.reads_device(at) or (model.resident and isinstance(at.op, Return))
-        module.set_inputs(at, [on_device(x) if there else on_host(x, at) for x in at.inputs])
+        there = at in made_on_device or model.reads_device(at)
+        wanted = [there or (isinstance(at.op, Return) and model.resident(x)) for x in at.inputs]
+        module.set_inputs(at, [on_device(x) if on else on_host(x, at) for x, on in zip(at.inputs, wanted, strict=True)])

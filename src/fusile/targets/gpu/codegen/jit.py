@@ -30,7 +30,7 @@ def is_interpreting() -> bool:
 
 def _function(code: Code, library: object) -> Any:
     """Triton reads a function's source back, so `linecache` must hold it."""
-    text = f"@triton.jit(do_not_specialize={list(code.sizes)})\n{code.text}"
+    text = f"@triton.jit\n{code.text}"
     filename = f"<fusile kernel {hashlib.blake2b(text.encode(), digest_size=8).hexdigest()}>"
     linecache.cache[filename] = (len(text), None, text.splitlines(keepends=True), filename)
     namespace = {"__name__": __name__, "triton": triton, "tl": tl, "libdevice": library}
@@ -46,10 +46,10 @@ def _type_name(dtype: DType) -> str:
 @lru_cache(maxsize=_REMEMBERED)
 def compiled(code: Code, arch: Arch) -> Any:
     """Needs no GPU. Triton keeps the result on disk."""
-    signature = {pointer.name: f"*{_type_name(pointer.dtype)}" for pointer in code.pointers}
-    signature |= dict.fromkeys(code.sizes, _type_name(code.index_type))
-    aligned = {(index,): [["tt.divisibility", 16]] for index, pointer in enumerate(code.pointers) if pointer.aligned}
-    options = {"num_warps": code.warps, "num_stages": code.stages, "enable_fp_fusion": True}
+    signature = {pointer.name: f"*{_type_name(pointer.dtype)}" for pointer in code.arguments}
+    aligned = {(index,): [["tt.divisibility", 16]] for index, pointer in enumerate(code.arguments) if pointer.aligned}
+    # Left to itself, the compiler contracts a product into some of its readers only, and they then disagree about it.
+    options = {"num_warps": code.warps, "num_stages": code.stages, "enable_fp_fusion": False}
     if arch.backend == "cuda":
         options |= {"launch_pdl": arch.overlaps_launches, "enable_reflect_ftz": False}
     source = ASTSource(_function(code, libdevice), signature, attrs=aligned)

@@ -1,13 +1,17 @@
-"""One Triton function, written line by line. No name from a model enters its text."""
+"""Triton functions, written line by line. No name from a model enters their text.
+
+Whatever may change from call to call is read from device memory, so that a captured graph stays valid: symbolic sizes,
+the number of programs that have work, and addresses that move. The argument is then the address of that word.
+"""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from fusile.ir.dims import Size, floor_divide, product, terms_of
-from fusile.ir.dtypes import BFLOAT16, FLOAT32, INT32, DType, as_dtype, working_type
+from fusile.ir.dims import Size, ceil_divide, floor_divide, product, terms_of
+from fusile.ir.dtypes import BFLOAT16, BOOL, FLOAT32, INT32, INT64, UINT8, DType, as_dtype, working_type
 from fusile.ir.shape import Shape
 from fusile.targets.gpu.codegen.arch import Arch
 from fusile.targets.gpu.codegen.value import TYPES, Index, Value, constant
@@ -20,19 +24,29 @@ class Pointer(NamedTuple):
     name: str
     dtype: DType
     aligned: bool = True  # to 16 bytes, which lets a thread move that many at once
+    moves: bool = False
+
+
+def _word(name: str) -> Pointer:
+    return Pointer(f"{name}_word", INT64, aligned=False)
 
 
 @dataclass(frozen=True)
 class Code:
-    """All that Triton needs to compile a kernel. Its arguments are the pointers, and then the sizes."""
+    """All that Triton needs to compile a function."""
 
     name: str
     text: str
-    pointers: tuple[Pointer, ...]
-    sizes: tuple[str, ...]
-    index_type: DType
+    arguments: tuple[Pointer, ...]  # for the kernel's pointers, and then for its sizes
     warps: int
     stages: int
+
+
+class Phase(NamedTuple):
+    """One of a kernel's launches. Most kernels have only one."""
+
+    code: Code
+    programs: Size
 
 
 class Variable:
@@ -57,19 +71,30 @@ class Kernel:
         self.sizes: dict[Size, Value] = {}
         self.scratch: dict[str, Size] = {}
         """The bytes that the launcher supplies for each pointer after the tensors'."""
+        self.weights: Mapping[Pointer, Shape] = {}
+        """To be brought into the cache while the kernel waits for those before it."""
         self.program_count: Size = 1
-        self._lines: list[str] = []
+        self._bodies: list[tuple[list[str], Size]] = []
         self._depth, self._names = 1, 0
 
-    def await_earlier_kernels(self, weights: Mapping[Pointer, Shape]) -> None:
-        """Every kernel begins so. One that starts early has its `weights` brought into the cache while it waits."""
-        if not self.arch.overlaps_launches:
-            return
-        for pointer, shape in weights.items():
+    def programs(self, *counts: Size) -> list[Index]:
+        """Begins a phase with a program for each combination, and gives this one's. Neighbours differ in the last.
+
+        A phase sees all that earlier ones have stored, and none of their values.
+        """
+        self.program_count = product(counts)
+        self._bodies.append(([], self.program_count))
+        for pointer, shape in self.weights.items() if self.arch.prefetches and len(self._bodies) == 1 else ():
             if shape.packed and isinstance(shape.bytes, int) and 0 < shape.bytes <= _MOST_PREFETCHED:
                 self._prefetch(pointer, shape.bytes)
-        self.emit("tl.extra.cuda.gdc_wait()")
-        self.emit("tl.extra.cuda.gdc_launch_dependents()")
+        if self.arch.overlaps_launches:  # an idle program waits too, since the next kernel waits only for this one
+            self.emit("tl.extra.cuda.gdc_wait()")
+            self.emit("tl.extra.cuda.gdc_launch_dependents()")
+        program = self.let(Value("tl.program_id(0)", INT32).to(self.index_type), "program")
+        if not isinstance(self.program_count, int):
+            with self.when(program >= self.index(self.program_count)):
+                self.emit("return")
+        return [at if isinstance(at, int) else self.let(at, "tile") for at in self.unflattened(program, counts)]
 
     def _prefetch(self, pointer: Pointer, size: int) -> None:
         """The programs share the lines among them."""
@@ -79,15 +104,25 @@ class Kernel:
             operands = f"'=r,l', [{pointer.name}.to(tl.int64) + {offsets}], tl.int32"
             self.emit(f"tl.inline_asm_elementwise('prefetch.global.L2 [$1]; // $0', {operands}, is_pure=False, pack=1)")
 
-    def code(self, name: str, warps: int, stages: int) -> Code:
-        sizes = tuple(map(str, self.sizes.values()))
-        head = f"def {name}({', '.join([*(pointer.name for pointer in self.pointers), *sizes])}):"
-        return Code(
-            name, "\n".join([head, *self._lines, ""]), tuple(self.pointers), sizes, self.index_type, warps, stages
+    def phases(self, name: str, warps: int, stages: int) -> tuple[Phase, ...]:
+        """All take the same arguments."""
+        sizes = [size.text for size in self.sizes.values()]
+        arguments = (*(_word(x.name) if x.moves else x for x in self.pointers), *map(_word, sizes))
+        head = [f"def {name}({', '.join(argument.name for argument in arguments)}):"]
+        # Only a copy writes the words, and no kernel overlaps a copy, so they can be read before the wait.
+        head += [f"    {size} = tl.load({_word(size).name}).to({TYPES[self.index_type]})" for size in sizes]
+        for x in self.pointers:
+            if x.moves:
+                kind = TYPES[UINT8 if x.dtype == BOOL else x.dtype]
+                address = f"tl.load({_word(x.name).name}).to(tl.pointer_type({kind}))"
+                head.append(f"    {x.name} = {f'tl.multiple_of({address}, 16)' if x.aligned else address}")
+        return tuple(
+            Phase(Code(name, "\n".join([*head, *lines, ""]), arguments, warps, stages), programs)
+            for lines, programs in self._bodies
         )
 
     def emit(self, line: str) -> None:
-        self._lines.append("    " * self._depth + line)
+        self._bodies[-1][0].append("    " * self._depth + line)
 
     def _name(self, hint: str) -> str:
         self._names += 1
@@ -101,8 +136,8 @@ class Kernel:
     def variable(self, start: Value, hint: str) -> Variable:
         return Variable(self, start, hint)
 
-    def pointer(self, dtype: DType, aligned: bool = True) -> Pointer:
-        self.pointers.append(Pointer(f"tensor{len(self.pointers)}", dtype, aligned))
+    def pointer(self, dtype: DType, aligned: bool, moves: bool) -> Pointer:
+        self.pointers.append(Pointer(f"tensor{len(self.pointers)}", dtype, aligned, moves))
         return self.pointers[-1]
 
     def scratch_pointer(self, name: str, dtype: DType, elements: Size) -> Pointer:
@@ -112,7 +147,7 @@ class Kernel:
         return Pointer(name, dtype)
 
     def index(self, size: Size) -> Index:
-        """A symbolic size is an argument. Its constant factor stays in the text, where it proves alignment."""
+        """A symbolic size's constant factor stays in the text, where it proves alignment."""
         if isinstance(size, int):
             return size
         factor = math.gcd(*(factor for _, factor in terms_of(size)))
@@ -121,12 +156,6 @@ class Kernel:
 
     def typed(self, index: Index) -> Value:
         return constant(index, self.index_type) if isinstance(index, int) else index
-
-    def programs(self, *counts: Size) -> list[Index]:
-        """Launches a program for each combination, and gives this one's. Neighbours differ in the last."""
-        self.program_count = product(counts)
-        program = self.let(Value("tl.program_id(0)", INT32).to(self.index_type), "program")
-        return [at if isinstance(at, int) else self.let(at, "tile") for at in self.unflattened(program, counts)]
 
     def unflattened(self, flat: Index, sizes: Sequence[Size]) -> list[Index]:
         """The coordinates of a position in row-major order."""
@@ -158,6 +187,14 @@ class Kernel:
             return
         with self._nested(f"for {(step := self._name('step'))} in range({start}, {end}):"):
             yield self.let(Value(f"tl.cast({step}, tl.{self.index_type})", self.index_type), "step")
+
+    def shared_loop(self, steps: Size, splits: int, split: Index) -> AbstractContextManager[Index]:
+        """A loop over one of `splits` even shares of the steps. The last shares may be short, or empty."""
+        share = ceil_divide(steps, splits)
+        start, end = split * self.index(share), (split + 1) * self.index(share)
+        if share * splits != steps:
+            end = self.typed(end).call("tl.minimum", self.index(steps))
+        return self.loop(start, end)
 
     @contextmanager
     def when(self, condition: Value) -> Iterator[None]:

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from fusile.ir.dims import Size, ceil_divide, product
-from fusile.ir.dtypes import BOOL, UINT8
+from fusile.ir.dtypes import BOOL, UINT8, DType
 from fusile.ir.shape import Dims, Shape
 from fusile.targets.gpu.codegen.kernel import Kernel, Pointer
 from fusile.targets.gpu.codegen.value import Index, Value, every
@@ -62,6 +62,11 @@ class Tensor:
     shape: Shape
     offset: Index = 0
     mask: Value | None = None
+
+    @staticmethod
+    def scratch(k: Kernel, name: str, dtype: DType, elements: Size) -> Tensor:
+        """The start of memory that all kernels share under this name."""
+        return Tensor(k, k.scratch_pointer(name, dtype, elements), Shape(dtype))
 
     def viewed(self, shape: Shape) -> Tensor:
         return replace(self, shape=shape)
@@ -116,6 +121,12 @@ class Tensor:
 
     def load(self) -> Value:
         return self.kernel.widened(self.load_raw())
+
+    def exchange(self, function: str, value: Value, order: str = "relaxed") -> Value:
+        """One of Triton's atomics. Gives what was there before."""
+        masking = f", {self.mask}" if self.mask else ""
+        call = f"tl.atomic_{function}({self._access()}, {value}{masking}, sem={order!r})"
+        return self.kernel.let(Value(call, self.shape.dtype), "before")
 
     def store(self, value: Value) -> None:
         value = self.kernel.narrowed(value, self.shape.dtype)

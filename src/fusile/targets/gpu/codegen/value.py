@@ -101,6 +101,10 @@ class Value:
         assert isinstance(typed, Value)
         return Value(f"tl.where({self}, {typed.like(chosen)}, {typed.like(other)})", typed.dtype)
 
+    def times_plus(self, factor: Operand, term: Operand) -> Value:
+        """Rounded once. No other product is contracted with a sum."""
+        return self.call("tl.fma", factor, term)
+
     def is_nan(self) -> Value:
         return self.differs(self)
 

@@ -10,18 +10,21 @@ from fusile.ir.module import Instruction
 from fusile.ir.shape import Shape
 from fusile.targets.gpu.codegen.kernel import Kernel
 from fusile.targets.gpu.codegen.tensor import Span, Tensor, Walk, block, extent, tiles
-from fusile.targets.gpu.codegen.value import Index, constant
+from fusile.targets.gpu.codegen.value import Index, Value, constant
 from fusile.targets.gpu.kernels.epilogue import Chain, Epilogue
 from fusile.targets.gpu.kernels.pointwise import is_smooth, maximum, quick_exp
 from fusile.targets.gpu.kernels.products import Stack, as_right, stacked
-from fusile.targets.gpu.kernels.registry import Sizer, Writer, kernel
+from fusile.targets.gpu.kernels.registry import Writer, kernel
 from fusile.targets.gpu.ops.online_attention import Attention
 from fusile.targets.gpu.planning.plans import Plan, attention_plans, dot_length
 
 
 @kernel(Attention)
 class OnlineSoftmax(Writer):
-    """The sums so far are kept relative to the highest score so far, and rescaled whenever that rises."""
+    """The sums so far are kept relative to the highest score so far, and rescaled whenever that rises.
+
+    If programs share the keys, each leaves its sums, and a second phase brings those of a row to one scale.
+    """
 
     op: Attention
 
@@ -41,11 +44,15 @@ class OnlineSoftmax(Writer):
     def stack(self) -> Stack:
         return stacked(self.result.dims, self.op.repeat, self.factors[1:])
 
-    def plans(self, size: Sizer) -> Sequence[Plan]:
-        queries, keys, values = self.factors
-        counts = map(size, (extent(self.stack.own), extent(self.stack.rows), keys.dims[-1]))
+    @cached_property
+    def paths(self) -> tuple[list[Walk], list[Walk], list[Walk]]:
+        """The matrices, their rows, and the keys."""
+        return self.stack.own, self.stack.rows, [Walk(self.result.rank - 1, self.factors[1].dims[-1])]
+
+    def plans(self, stack: int, rows: int, keys: int) -> Sequence[Plan]:
+        queries, _, values = self.factors
         head = max(static(queries.dims[-1]), static(values.dims[-1]))
-        return attention_plans(*counts, head, values.dtype, self.arch)
+        return attention_plans(stack, rows, keys, head, values.dtype, self.arch)
 
     def write(self, k: Kernel, plan: Plan, result: Epilogue, values: Tensor, *others: Tensor) -> None:
         dims, last, dtype, body = self.result.dims, self.result.rank - 1, values.shape.dtype, self.op.scores.body
@@ -56,7 +63,7 @@ class OnlineSoftmax(Writer):
         depth, key_count, width = static(queries.shape.dims[-1]), keys.shape.dims[-1], static(dims[-1])
         deep, wide = dot_length(depth), dot_length(width)
 
-        matrix, row = k.programs(extent(self.stack.own), tiles(self.stack.rows, plan.rows))
+        matrix, row, split = k.programs(extent(self.stack.own), tiles(self.stack.rows, plan.rows), plan.splits)
         stack, rows = Span(self.stack.own, matrix), block(k, self.stack.rows, row, plan.rows, 0)
         across, down = block(k, [Walk(last, depth)], 0, deep, 1), block(k, [Walk(last - 1, depth)], 0, deep, 0)
         columns = block(k, [Walk(last, width)], 0, wide, 1)
@@ -71,7 +78,7 @@ class OnlineSoftmax(Writer):
         def some_keys(step: Index, axis: int) -> Span:
             return block(k, [Walk(last - 1 + axis, key_count)], step, plan.columns, axis)
 
-        with k.loop(0, k.index(tiles([Walk(last, key_count)], plan.columns))) as step:
+        with k.shared_loop(tiles(self.paths[2], plan.columns), plan.splits, split) as step:
             along, beside = some_keys(step, 1), some_keys(step, 0)
             key = keys.at(along).load_raw().spread(deep, plan.columns)
             value = values.summed_along(beside).load_raw().spread(plan.columns, wide)
@@ -81,15 +88,40 @@ class OnlineSoftmax(Writer):
             scores = k.let(along.inside.select(scores, -math.inf) if along.inside else scores, "scores")
             higher = k.let(peak.value.call("tl.maximum", scores.call("tl.max", axis=1, keep_dims=True)), "peak")
             powers, fading = (k.let(quick_exp(x - higher)) for x in (scores, peak.value))
-            total.value = total.value * fading + powers.call("tl.sum", axis=1, keep_dims=True)
+            total.value = total.value.times_plus(fading, powers.call("tl.sum", axis=1, keep_dims=True))
             mixed.value = k.multiply_add(k.narrowed(powers, dtype), value, mixed.value * fading)
             peak.value = higher
-        sums = total.value
-        if self.op.masked_rows == "zero":
-            sums = maximum(sums, sums.like(1))
-        mean = mixed.value * (1 / sums)
+        if plan.splits == 1:
+            result.at(stack, rows, columns)(self._mean(k, mixed.value, total.value))
+            return
+        for part, left in zip((peak, total, mixed), self._left(k, plan, stack, rows, split), strict=True):
+            left.store(part.value)
+        self._join(k, plan, result)
+
+    def _left(self, k: Kernel, plan: Plan, stack: Span, rows: Span, split: Index) -> list[Tensor]:
+        """Where the shares leave their peaks, totals and mixed values."""
+        height, wide = extent(rows.path), dot_length(static(self.result.dims[-1]))
+        count = extent(stack.path) * height * plan.splits
+        place = k.let(k.typed((stack.position * k.index(height) + rows.position) * plan.splits + split), "place")
+        peaks, totals = (Tensor.scratch(k, f"parts{slot}", FLOAT32, count).moved(place) for slot in (1, 2))
+        mixed = Tensor.scratch(k, "parts0", FLOAT32, count * wide).moved(place * wide + k.lanes(wide, 1))
+        return [tensor.masked(rows.inside) for tensor in (peaks, totals, mixed)]
+
+    def _join(self, k: Kernel, plan: Plan, result: Epilogue) -> None:
+        """A program has one row of the result, and its block a row for each share."""
+        matrix, row = k.programs(extent(self.stack.own), extent(self.stack.rows))
+        stack, rows = Span(self.stack.own, matrix), block(k, self.stack.rows, row, 1, 0)
+        peaks, totals, mixed = (left.load() for left in self._left(k, plan, stack, rows, k.lanes(plan.splits, 0)))
+        fading = k.let(quick_exp(peaks - peaks.call("tl.max", axis=0, keep_dims=True)))
+        mean = self._mean(k, *((x * fading).call("tl.sum", axis=0, keep_dims=True) for x in (mixed, totals)))
+        width = static(self.result.dims[-1])
+        result.at(stack, rows, block(k, [Walk(self.result.rank - 1, width)], 0, dot_length(width), 1))(mean)
+
+    def _mean(self, k: Kernel, mixed: Value, total: Value) -> Value:
+        total = k.let(maximum(total, total.like(1)) if self.op.masked_rows == "zero" else total)
+        mean = mixed * (1 / total)
         if self.op.masked_rows == "any NaN is zero":
-            mean = (sums > 0).select(mean, 0)
-        if not isinstance(key_count, int) or not key_count:
-            mean = (k.typed(k.index(key_count)) > 0).select(mean, 0)
-        result.at(stack, rows, columns)(mean)
+            mean = (total > 0).select(mean, 0)
+        if not isinstance(keys := extent(self.paths[2]), int) or not keys:
+            mean = (k.typed(k.index(keys)) > 0).select(mean, 0)
+        return mean

@@ -1,7 +1,7 @@
 """The kernel for any chain of pointwise operators and reductions."""
 
 from collections import ChainMap
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from fusile.ir.dtypes import BOOL, INT32, is_float, working_type
@@ -12,10 +12,11 @@ from fusile.ops.pointwise import Add, Binary, Max, Mul
 from fusile.ops.reduce import Reduce, neutral_element
 from fusile.targets.common.rows import Rows
 from fusile.targets.gpu.codegen.kernel import Kernel
-from fusile.targets.gpu.codegen.tensor import Span, Tensor, Walk, block, extent, tiles, walks
+from fusile.targets.gpu.codegen.tensor import Span, Tensor, Walk, block, tiles, walks
 from fusile.targets.gpu.codegen.value import TYPES, Value, constant
 from fusile.targets.gpu.kernels.pointwise import emit_chain, may_be_quick
-from fusile.targets.gpu.kernels.registry import Sizer, Writer, kernel
+from fusile.targets.gpu.kernels.registry import Writer, kernel
+from fusile.targets.gpu.kernels.shares import Share
 from fusile.targets.gpu.kernels.totals import Total
 from fusile.targets.gpu.planning.plans import Plan, element_plans, row_plans
 
@@ -49,7 +50,10 @@ def reduce_rows(k: Kernel, combine: Binary, x: Value, width: int) -> Value:
 
 @kernel(Fused)
 class Chains(Writer):
-    """A row that fits in a block is read once. In a longer one, each reduction is a loop that computes anew."""
+    """A row that fits in a block is read once. In a longer one, each reduction is a loop that computes anew.
+
+    If programs share a row, each reduction is a phase of its own, and so is storing the results.
+    """
 
     op: Fused
 
@@ -70,8 +74,7 @@ class Chains(Writer):
             columns = columns if columns[-1:] == order[-1:] else columns[-1:]
         return walks(dims, (axis for axis in order if axis not in columns)), walks(dims, columns)
 
-    def plans(self, size: Sizer) -> Sequence[Plan]:
-        rows, columns = (size(extent(path)) for path in self.paths)
+    def plans(self, rows: int, columns: int) -> Sequence[Plan]:
         if self.reductions:
             return row_plans(rows, columns, self.rows.lie_along_memory, self.arch)
         return element_plans(rows, columns, self.arch, *[_TRANSPOSED_WIDTH] * bool(self.paths[0]))
@@ -80,54 +83,59 @@ class Chains(Writer):
         results, quick = self.op.body.results, may_be_quick(self.op.body)
         sources = dict(zip(self.op.body.parameters.values(), tensors[len(results) :], strict=True))
         known: dict[Instruction, Value] = {}
-        if self.reductions:
-            [row] = k.programs(tiles(self.paths[0], plan.rows))
-            rows, whole = block(k, self.paths[0], row, plan.rows, 0), block(k, self.paths[1], 0, plan.columns, 1)
-        else:
-            rows, whole = own_block(k, plan, *self.paths)
 
-        def compute(wanted: Sequence[Instruction], columns: Span) -> list[Value]:
+        def compute(wanted: Sequence[Instruction], rows: Span, columns: Span) -> list[Value]:
             def read(parameter: Instruction) -> Value:
                 return sources[parameter].broadcast_to(self.rows.dims).at(rows, columns).load()
 
-            values = known if columns is whole else ChainMap({}, known)
+            values = ChainMap({}, known) if plan.looped else known
             return [emit_chain(k, at, values, read, quick) for at in wanted]
 
-        def store(columns: Span, *spans: Span) -> None:
+        def store(rows: Span, columns: Span, *spans: Span) -> None:
             """All are computed before any is stored, since one may lie over an operand of the others."""
-            for value, result in zip(compute(results, columns), tensors, strict=False):
-                result.at(*spans).store(value)
+            for value, result in zip(compute(results, rows, columns), tensors, strict=False):
+                result.at(rows, *spans).store(value)
 
-        def pieces() -> Iterator[Span]:
-            if not plan.looped:
-                yield whole
-                return
-            with k.loop(0, k.index(tiles(self.paths[1], plan.columns))) as piece:
-                yield block(k, self.paths[1], piece, plan.columns, 1)
-
-        for at in self.reductions:
-            known[at] = _reduce(k, plan, at, pieces, compute)
-        if self.reductions and self.rows.is_per_row(results[0]):
-            store(whole, rows)
+        if not self.reductions:
+            rows, columns = own_block(k, plan, *self.paths)
+            store(rows, columns, columns)
+            return
+        per_row, share = self.rows.is_per_row(results[0]), Share(k, plan, *self.paths)
+        for slot, at in enumerate(self.reductions):
+            part = _reduce(k, plan, at, share, compute)
+            if plan.splits == 1:
+                known[at] = k.let(k.rounded(part, at.dtype))
+                continue
+            share.leave(slot, part)
+            share = Share(k, plan, *self.paths, split=not (per_row and at is self.reductions[-1]))
+            for earlier, done in enumerate(self.reductions[: slot + 1]):
+                whole = reduce_rows(k, _combination(done), share.left(earlier, working_type(done.dtype)), plan.splits)
+                known[done] = k.let(k.rounded(whole, done.dtype))
+        if per_row:
+            store(share.rows, share.first)
         else:
-            for columns in pieces():
-                store(columns, rows, columns)
+            for columns in share.pieces():
+                store(share.rows, columns, columns)
+
+
+def _combination(at: Instruction) -> Binary:
+    assert isinstance(at.op, Reduce)
+    return at.op.combine
 
 
 def _reduce(
     k: Kernel,
     plan: Plan,
     at: Instruction,
-    pieces: Callable[[], Iterator[Span]],
-    compute: Callable[[Sequence[Instruction], Span], list[Value]],
+    share: Share,
+    compute: Callable[[Sequence[Instruction], Span, Span], list[Value]],
 ) -> Value:
-    assert isinstance(at.op, Reduce)
-    combine = at.op.combine
+    combine = _combination(at)
     neutral = constant(neutral_element(combine, at.dtype), working_type(at.dtype))
     total = Total(k, combine, neutral.spread(plan.rows, plan.columns), long=True) if plan.looped else None
-    for columns in pieces():
-        [x] = compute(at.inputs, columns)
+    for columns in share.pieces():
+        [x] = compute(at.inputs, share.rows, columns)
         x = (columns.inside.select(x, neutral) if columns.inside else x).spread(plan.rows, plan.columns)
         if total:
             total.take(x)
-    return k.let(k.rounded(reduce_rows(k, combine, total.value if total else x, plan.columns), at.dtype))
+    return k.let(reduce_rows(k, combine, total.value if total else x, plan.columns))

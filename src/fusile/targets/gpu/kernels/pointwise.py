@@ -2,11 +2,11 @@
 
 import math
 import operator
-from collections.abc import Callable, MutableMapping
+from collections.abc import Callable, Mapping, MutableMapping
 from functools import partial
 
 from fusile.ir.builtins import Literal, Parameter
-from fusile.ir.dtypes import BOOL, FLOAT32, INT32, is_float, working_type
+from fusile.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT32, is_float, working_type
 from fusile.ir.module import Instruction, Module, ancestors
 from fusile.ir.op import Op
 from fusile.ops import pointwise
@@ -71,7 +71,7 @@ def _quick_erf(x: Value) -> Value:
     """Within 1e-6, by a minimax fit of log2(erfc(t)) / t. That is absolute, so it serves only as a term of a sum."""
     t, fit = x.call("tl.abs"), x.like(-0.00294416863)
     for coefficient in (0.0295900796, -0.148665667, -0.918509364, -1.62788904):
-        fit = fit * t + coefficient
+        fit = fit.times_plus(t, coefficient)
     size = 1 - (fit * t).call("tl.exp2")
     return (size.bits_as(INT32) | (x.bits_as(INT32) & -(1 << 31))).bits_as(FLOAT32)
 
@@ -105,6 +105,19 @@ def _emitter(at: Instruction, quick: bool) -> Callable[..., Value]:
     return _QUICK.get(type(at.op), EMITTERS[type(at.op)])
 
 
+def _contracted(at: Instruction, known: Mapping[Instruction, Value]) -> Value | None:
+    """A sum that takes in a product. One that has other readers is rounded for all alike: softmax needs that."""
+    if not isinstance(at.op, pointwise.Add | pointwise.Sub) or at.dtype not in (FLOAT32, FLOAT64):
+        return None
+    for product, other in (at.inputs, at.inputs[::-1]):
+        if isinstance(product.op, pointwise.Mul) and len(product.readers) == 1 and product is not other:
+            (a, b), term = (known[x] for x in product.inputs), known[other]
+            if isinstance(at.op, pointwise.Sub):
+                a, term = (a, -term) if product is at.inputs[0] else (-a, term)
+            return a.times_plus(b, term)
+    return None
+
+
 def emit_chain(
     k: Kernel,
     wanted: Instruction,
@@ -122,6 +135,6 @@ def emit_chain(
         else:
             emit = _emitter(at, quick)
             looping = {"natural_power": partial(_natural_power, k)} if isinstance(at.op, pointwise.IntegerPow) else {}
-            result = emit(*(known[x] for x in at.inputs), **looping)
+            result = _contracted(at, known) or emit(*(known[x] for x in at.inputs), **looping)
             known[at] = k.let(k.rounded(result, at.dtype))
     return known[wanted]

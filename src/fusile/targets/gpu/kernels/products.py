@@ -4,7 +4,6 @@ from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from fusile.ir.dims import ceil_divide
 from fusile.ir.dtypes import INT32, working_type
 from fusile.ir.lazy import cached_property
 from fusile.ir.shape import Dims, Shape
@@ -14,7 +13,7 @@ from fusile.targets.gpu.codegen.kernel import Kernel
 from fusile.targets.gpu.codegen.tensor import Span, Tensor, Walk, block, extent, tiles, walks
 from fusile.targets.gpu.codegen.value import Index, Value, constant
 from fusile.targets.gpu.kernels.epilogue import Epilogue
-from fusile.targets.gpu.kernels.registry import Sizer, Writer, kernel
+from fusile.targets.gpu.kernels.registry import Writer, kernel
 from fusile.targets.gpu.kernels.windows import Sliding
 from fusile.targets.gpu.planning.plans import Plan, product_plans
 
@@ -40,8 +39,7 @@ class Product(Writer):
     @abstractmethod
     def blocks(self, k: Kernel, plan: Plan, a: Tensor, b: Tensor, stack: Span, rows: Span, columns: Span) -> Blocks: ...
 
-    def plans(self, size: Sizer) -> Sequence[Plan]:
-        stack, rows, columns, depth = (size(extent(path)) for path in self.paths)
+    def plans(self, stack: int, rows: int, columns: int, depth: int) -> Sequence[Plan]:
         return product_plans(stack, rows, columns, depth, self.operands[0].dtype, self.tf32, self.arch)
 
     def write(self, k: Kernel, plan: Plan, result: Epilogue, a: Tensor, b: Tensor) -> None:
@@ -55,12 +53,7 @@ class Product(Writer):
         blocks_at = self.blocks(k, plan, a, b, *spans)
         finish = result.at(*spans, early=plan.rows * plan.columns <= _EARLY_CELLS * plan.warps * k.arch.warp_size)
         total = k.variable(constant(0, working_type(a.shape.dtype)).spread(plan.rows, plan.columns), "total")
-        steps = tiles(paths.depth, plan.depth)
-        share = ceil_divide(steps, plan.splits)
-        start, end = split * k.index(share), (split + 1) * k.index(share)
-        if share * plan.splits != steps:
-            end = k.typed(end).call("tl.minimum", k.index(steps))
-        with k.loop(start, end) as step:
+        with k.shared_loop(tiles(paths.depth, plan.depth), plan.splits, split) as step:
             left, right = (operand.load_raw() for operand in blocks_at(step))
             left, right = left.spread(plan.rows, plan.depth), right.spread(plan.depth, plan.columns)
             total.value = k.multiply_add(left, right, total.value)
@@ -73,19 +66,18 @@ class Product(Writer):
 def _join_splits(k: Kernel, plan: Plan, part: Value, finish: Callable[[Value], None]) -> None:
     """Each program leaves its sums and draws a ticket. The last adds all up in a fixed order, so results repeat."""
     cells, program = plan.rows * plan.columns, Value("tl.program_id(0)", INT32)
-    parts = Tensor(k, k.scratch_pointer("parts", part.dtype, k.program_count * cells), Shape(part.dtype))
+    parts = Tensor.scratch(k, "parts0", part.dtype, k.program_count * cells)
     parts = parts.moved(k.lanes(plan.rows, 0) * plan.columns + k.lanes(plan.columns, 1))
     parts.moved(program * cells).store(part)
     tile = k.let(program // plan.splits, "tile")
-    tickets = k.scratch_pointer("tickets", INT32, k.program_count)
+    tickets = Tensor.scratch(k, "tickets", INT32, k.program_count).moved(tile)
     k.emit("tl.debug_barrier()")  # the one thread that draws the ticket vouches for the stores of all
-    ticket = k.let(Value(f"tl.atomic_add({tickets.name} + {tile}, 1, sem='acq_rel')", INT32), "ticket")
-    with k.when(ticket.equals(plan.splits - 1)):
+    with k.when(tickets.exchange("add", constant(1, INT32), "acq_rel").equals(plan.splits - 1)):
         first, *others = (
             parts.moved((tile * plan.splits + at) * cells).load_raw(cached=False) for at in range(plan.splits)
         )
         finish(k.let(sum(others, first)))
-        Tensor(k, tickets, Shape(INT32), tile).store(constant(0, INT32))  # for the next kernel
+        tickets.store(constant(0, INT32))  # for the next kernel
 
 
 class Stack(NamedTuple):

@@ -3,16 +3,14 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
-from fusile.ir.dims import Size
 from fusile.ir.op import Op
 from fusile.ir.shape import Shape
 from fusile.targets.gpu.codegen.arch import Arch
 from fusile.targets.gpu.codegen.kernel import Kernel
+from fusile.targets.gpu.codegen.tensor import Walk
 from fusile.targets.gpu.planning.plans import Plan
-
-Sizer = Callable[[Size], int]
 
 
 @dataclass
@@ -24,10 +22,16 @@ class Writer(ABC):
     operands: Sequence[Shape]
     arch: Arch
     tf32: bool
+    checks_indices: ClassVar[bool] = False
+
+    @property
+    @abstractmethod
+    def paths(self) -> Sequence[Sequence[Walk]]:
+        """The axes that it walks, grouped by their roles."""
 
     @abstractmethod
-    def plans(self, size: Sizer) -> Sequence[Plan]:
-        """Those that are right at a call's sizes, the likeliest first."""
+    def plans(self, *extents: Any) -> Sequence[Plan]:
+        """Those that are right for paths of these extents, the likeliest first. A symbolic one comes rounded up."""
 
     @abstractmethod
     def write(self, k: Kernel, plan: Plan, result: Any, *operands: Any) -> None:

@@ -20,6 +20,13 @@ class Total:
     def value(self) -> Value:
         return self._total.value
 
+    def take_product(self, a: Value, b: Value) -> None:
+        """Into a sum."""
+        if self._lost is None and is_float(a.dtype):
+            self._total.value = a.times_plus(b, self.value)
+        else:
+            self.take(a * b)
+
     def take(self, term: Value) -> None:
         if self._lost is None:
             self._total.value = EMITTERS[type(self._combine)](self.value, term)

@@ -13,7 +13,7 @@ from fusile.targets.gpu.codegen.tensor import Span, Tensor, Walk, extent, walks
 from fusile.targets.gpu.codegen.value import Index, constant
 from fusile.targets.gpu.kernels.chains import own_block
 from fusile.targets.gpu.kernels.epilogue import Epilogue
-from fusile.targets.gpu.kernels.registry import Sizer, Writer, kernel
+from fusile.targets.gpu.kernels.registry import Writer, kernel
 from fusile.targets.gpu.kernels.totals import Total
 from fusile.targets.gpu.planning.plans import Plan, element_plans
 
@@ -56,8 +56,7 @@ class Channelwise(Writer):
     def paths(self) -> tuple[list[Walk], list[Walk]]:
         return walks(self.result.dims, [0, *range(2, self.result.rank)]), walks(self.result.dims, [1])
 
-    def plans(self, size: Sizer) -> Sequence[Plan]:
-        pixels, channels = (size(extent(path)) for path in self.paths)
+    def plans(self, pixels: int, channels: int) -> Sequence[Plan]:
         return element_plans(pixels, channels, self.arch, _WIDEST)
 
     def write(self, k: Kernel, plan: Plan, result: Epilogue, x: Tensor, weights: Tensor | None = None) -> None:
@@ -68,13 +67,13 @@ class Channelwise(Writer):
         combine = Add() if isinstance(self.op, Convolution) else self.op.combine
         neutral = constant(neutral_element(combine, x.shape.dtype), working_type(x.shape.dtype))
         total = Total(k, combine, neutral.spread(plan.rows, plan.columns), not at_most(extent(window), _PLAINLY_SUMMED))
+        filters = channels.along([Walk(0, self.result.dims[1])])
         for tap in _taps(k, window):
             value = (under := image.under(Span(window, tap))).load()
             if weights:
-                value *= weights.at(channels.along([Walk(0, self.result.dims[1])]), Span(window, tap)).load()
-            elif under.mask and not isinstance(combine, Add):
-                value = under.mask.select(value, neutral)
-            total.take(value)
+                total.take_product(value, weights.at(filters, Span(window, tap)).load())
+            else:
+                total.take(under.mask.select(value, neutral) if under.mask and not isinstance(combine, Add) else value)
         finish(total.value)
 
 

@@ -16,16 +16,16 @@ from fusile.ops.pointwise import Pointwise
 from fusile.ops.reduce import Reduce
 from fusile.ops.window import Convolution
 from fusile.targets.gpu.codegen.arch import Arch
-from fusile.targets.gpu.codegen.kernel import Code, Kernel
-from fusile.targets.gpu.codegen.tensor import Tensor
+from fusile.targets.gpu.codegen.kernel import Kernel, Phase, Pointer
+from fusile.targets.gpu.codegen.tensor import Tensor, extent
 from fusile.targets.gpu.codegen.value import TYPES
 from fusile.targets.gpu.kernels.epilogue import Chain, Epilogue
 from fusile.targets.gpu.kernels.pointwise import EMITTERS, may_be_quick
 from fusile.targets.gpu.kernels.registry import WRITERS, Writer
 from fusile.targets.gpu.kernels.windows import Channelwise
-from fusile.targets.gpu.planning.plans import Plan, power_of_two
+from fusile.targets.gpu.planning.plans import Plan, rounded_up
 
-_NARROW_INDICES = 1 << 30  # elements; this leaves 32 bits room for a block that hangs over the end
+NARROW_INDICES = 1 << 30  # elements; this leaves 32 bits room for a block that hangs over the end
 
 
 def has_kernel(at: Instruction) -> bool:
@@ -38,12 +38,13 @@ class Argument(NamedTuple):
     shape: Shape
     aligned: bool
     constant: bool
+    moves: bool  # its address may differ from call to call
 
 
 @dataclass(frozen=True)
 class WrittenKernel:
-    code: Code
-    programs: Size
+    phases: tuple[Phase, ...]
+    pointers: tuple[Pointer, ...]
     scratch: Mapping[str, Size]  # bytes, for each pointer after the tensors'
     sizes: tuple[Size, ...]  # the arguments after the pointers
 
@@ -65,32 +66,31 @@ class Problem:
         result, operands = shapes[0], shapes[op.result_count :]
         self.op = Fused.of(op, operands) if isinstance(op, Anchor | Pointwise | Reduce) else op
         self.anchor = self.op.anchor if isinstance(self.op, Fused) else None
-        self._spans = [reach(shape) for shape in shapes]
-        self.symbols = op.symbols.union(symbols(*self._spans), *(shape.symbols for shape in shapes))
+        self.spans = [count for shape in shapes for count in (reach(shape), shape.elements)]
+        """What its indices have to count to."""
+        self.symbols = op.symbols.union(symbols(*self.spans), *(shape.symbols for shape in shapes))
         op = self.op
         if isinstance(op, Fused) and self.anchor:
             outer = dict(zip(op.body.parameters.values(), operands, strict=True))
             op, operands = self.anchor.op, [outer[x] for x in self.anchor.inputs]
         depthwise = isinstance(op, Convolution) and op.is_depthwise(operands[1])
         self.writer: Writer = (Channelwise if depthwise else WRITERS[type(op)])(op, result, operands, arch, tf32)
+        self.extents = [extent(path) for path in self.writer.paths]
 
     def choices(self, sizes: Mapping[str, int], most: int) -> Choices:
-        asked: list[int] = []
-
-        def rounded(size: Size) -> int:
-            asked.append(size if isinstance(size, int) else (value := value_of(size, sizes)) and power_of_two(value))
-            return asked[-1]
-
-        plans = tuple(self.writer.plans(rounded)[:most])
-        counts = (*self._spans, *(argument.shape.elements for argument in self.arguments))
-        wide = max(value_of(count, sizes) for count in counts) >= _NARROW_INDICES
-        return Choices(plans[:1] if 0 in asked else plans, INT64 if wide else INT32, tuple(asked))
+        """If there is a choice, the plainest plan comes last."""
+        extents = tuple(size if isinstance(size, int) else rounded_up(value_of(size, sizes)) for size in self.extents)
+        plans = self.writer.plans(*extents)[: 1 if 0 in extents else most]
+        if len(plans) > 1:
+            plans = [*(plan for plan in plans if plan != plans[0].plainest), plans[0].plainest]
+        wide = max(value_of(count, sizes) for count in self.spans) >= NARROW_INDICES
+        return Choices(tuple(plans), INT64 if wide else INT32, extents)
 
     def write(self, plan: Plan, index_type: DType) -> WrittenKernel:
         k = Kernel(self.arch, index_type, self.tf32)
-        given = [Tensor(k, k.pointer(x.shape.dtype, x.aligned), x.shape) for x in self.arguments]
-        weights = (tensor for tensor, x in zip(given, self.arguments, strict=True) if x.constant)
-        k.await_earlier_kernels({x.pointer: x.shape for x in weights} if isinstance(self.op, Fused) else {})
+        given = [Tensor(k, k.pointer(x.shape.dtype, x.aligned, x.moves), x.shape) for x in self.arguments]
+        if isinstance(self.op, Fused):
+            k.weights = {tensor.pointer: x.shape for tensor, x in zip(given, self.arguments, strict=True) if x.constant}
         if isinstance(self.op, Fused) and self.anchor:
             result, *operands = given
             tensors = dict(zip(self.op.body.parameters.values(), operands, strict=True))
@@ -98,8 +98,8 @@ class Problem:
             self.writer.write(k, plan, Epilogue(chain, result), *(tensors[x] for x in self.anchor.inputs))
         else:
             self.writer.write(k, plan, *given)
-        code = k.code(self.writer.op.name, plan.warps, plan.stages)
-        return WrittenKernel(code, k.program_count, k.scratch, tuple(k.sizes))
+        phases = k.phases(self.writer.op.name, plan.warps, plan.stages)
+        return WrittenKernel(phases, tuple(k.pointers), k.scratch, tuple(k.sizes))
 
 
 def reach(shape: Shape) -> Size:

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from fusile.ir.dtypes import FLOAT32, DType, working_type
@@ -10,6 +10,7 @@ from fusile.targets.gpu.codegen.arch import Arch
 
 _LONGEST_ROW = 8192  # that a program keeps in registers
 _LEAST_DOT = 16
+_JOINING = 16384  # what attention's second phase costs, in the units of its model
 
 
 @dataclass(frozen=True)
@@ -17,16 +18,31 @@ class Plan:
     rows: int
     columns: int
     depth: int = 1
-    splits: int = 1  # programs that share the depth of one tile
+    splits: int = 1  # programs that share a tile's depth, a row's keys or a row's columns
     warps: int = 4
     stages: int = 1
     looped: bool = False  # a row of a reduction is longer than the block, or empty
     rows_first: bool = False  # neighbouring programs differ in their rows
 
+    @property
+    def plainest(self) -> "Plan":
+        """For the same sizes, with nothing shared, nothing asynchronous, and too few rows for a group of warps."""
+        return replace(self, rows=min(self.rows, 32), splits=1, stages=1)
+
 
 def power_of_two(size: int) -> int:
     """The least one that is not below `size`."""
     return 1 << max(size - 1, 0).bit_length()
+
+
+def rounded_up(size: int) -> int:
+    return size and power_of_two(size)
+
+
+def _shares(programs: int, steps: int, least_steps: int, most: int, arch: Arch) -> int:
+    """Among how many programs to divide a loop, for each processor to get about two."""
+    count = min(2 * arch.processors // max(programs, 1), steps // least_steps, most)
+    return 1 << max(count, 1).bit_length() - 1
 
 
 def _warps(elements: int, per_thread: int, arch: Arch) -> int:
@@ -48,11 +64,14 @@ def row_plans(rows: int, columns: int, along_memory: bool, arch: Arch) -> list[P
     least = 1 if along_memory else min(power_of_two(rows), 32)
     width = power_of_two(columns) if power_of_two(columns) * least <= _LONGEST_ROW else _LONGEST_ROW // 4 // least
     most = max(power_of_two(rows // arch.processors) // 2, least)
-    plans = (
+    plans = [
         Plan(height, width, warps=_warps(height * width, per_thread, arch), looped=not 0 < columns <= width)
         for elements, per_thread in ((_LONGEST_ROW if arch.interpreted else 1024, 8), (4096, 32))
         for height in [min(max(elements // width, least), most)]
-    )
+    ]
+    splits = _shares(math.ceil(rows / plans[0].rows), columns // width, 2, 1024 // plans[0].rows, arch)
+    if splits >= 4:  # or the further launches cost more than they save
+        plans.insert(0, replace(plans[0], splits=splits))
     return list(dict.fromkeys(plans))
 
 
@@ -82,8 +101,8 @@ def product_plans(stack: int, rows: int, columns: int, depth: int, dtype: DType,
         _lengths(rows, *lengths), _lengths(columns, *lengths), _lengths(depth, *depths)
     ):
         tiles, steps = stack * math.ceil(rows / height) * math.ceil(columns / width), math.ceil(depth / deep)
-        warps = 8 if height * width > (1 << 14 if on_matrix_units else 1 << 12) else 4
-        for splits in (1, 2, 3, 4, 6, 8, 12, 16):
+        warps = 8 if height * width > (1 << 13 if on_matrix_units else 1 << 12) else 4
+        for splits in [1] if "tickets" in arch.off else (1, 2, 3, 4, 6, 8, 12, 16):
             if height * width <= 1 << 15 and (
                 splits == 1 or (tiles * splits <= 2 * arch.processors and steps >= 2 * splits)
             ):
@@ -123,8 +142,15 @@ def attention_plans(stack: int, rows: int, keys: int, head: int, dtype: DType, a
     room = arch.shared_bytes // (dtype.itemsize * power_of_two(head))
     plans = [plan for plan in plans if plan.rows + 2 * plan.columns * plan.stages <= room] or [small]
 
+    plans += [
+        replace(plan, splits=splits)
+        for plan in plans
+        if (splits := _shares(stack * math.ceil(rows / plan.rows), keys // plan.columns, 2, 64, arch)) > 1
+    ]
+
     def cycles(plan: Plan) -> float:
-        turns = math.ceil(stack * math.ceil(rows / plan.rows) / arch.processors)
-        return turns * math.ceil(keys / plan.columns) * (1024 + max(plan.rows, tallest // 2) * plan.columns)
+        turns = math.ceil(stack * math.ceil(rows / plan.rows) * plan.splits / arch.processors)
+        step = 1024 + max(plan.rows, tallest // 2) * plan.columns
+        return turns * math.ceil(keys / (plan.columns * plan.splits)) * step + _JOINING * (plan.splits > 1)
 
     return sorted(plans, key=cycles)

@@ -4,8 +4,9 @@ import ctypes
 import statistics
 import threading
 import timeit
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any, TypeAlias
 
@@ -17,18 +18,27 @@ from fusile.errors import FusileError
 from fusile.ir.dims import all_static
 from fusile.ir.dtypes import INT64, Array, DType
 from fusile.ir.inputs import DeviceArray
-from fusile.ir.shape import Shape
-from fusile.targets.gpu.codegen.arch import INTERPRETER, Arch
+from fusile.ir.shape import Order, Shape
+from fusile.targets.gpu.codegen.arch import INTERPRETER, Arch, switched_off
 from fusile.targets.gpu.codegen.jit import is_interpreting
 from fusile.targets.gpu.codegen.value import TYPES
 
-Memory: TypeAlias = torch.Tensor  # of bytes
+Memory: TypeAlias = torch.Tensor  # of bytes, or a caller's dense tensor
 Work = Callable[[], None]
 
 _TORCH_TYPES = {dtype: getattr(torch, dtype.name) for dtype in TYPES}
 _NUMPY_TYPES = {theirs: ours for ours, theirs in _TORCH_TYPES.items()}
 _CAPTURING = threading.Lock()  # PyTorch's streams come from a pool, so devices may share one
+VECTOR_BYTES = 16  # the alignment that lets a thread move the most at once
 _GRAIN = 64  # bytes; any type divides it
+
+
+def in_turn(launches: Sequence[Work]) -> Work:
+    def work() -> None:
+        for launch in launches:
+            launch()
+
+    return work
 
 
 class DeviceTensor(DeviceArray):
@@ -47,6 +57,13 @@ class DeviceTensor(DeviceArray):
 
     def copy(self) -> "DeviceTensor":
         return DeviceTensor(self.tensor.clone(memory_format=torch.contiguous_format))
+
+    def clear(self) -> None:
+        self.tensor.zero_()
+
+    def may_share_memory(self, other: "DeviceTensor") -> bool:
+        a, b = self.tensor.untyped_storage(), other.tensor.untyped_storage()
+        return bool(a.data_ptr() < b.data_ptr() + b.nbytes() and b.data_ptr() < a.data_ptr() + a.nbytes())
 
     def assign(self, value: "Array | DeviceTensor") -> None:
         self.tensor.copy_(
@@ -67,7 +84,8 @@ class Device:
         """Kernels can be compiled for an `absent` GPU, but not launched."""
         self._is_gpu = not (absent or is_interpreting())
         if not self._is_gpu:
-            self.arch, self.name, self._place = absent or INTERPRETER, "the host", torch.device("cpu")
+            self.arch = absent or replace(INTERPRETER, off=switched_off())
+            self.name, self._place = "the host", torch.device("cpu")
             return
         if not torch.cuda.is_available():
             raise FusileError(
@@ -84,6 +102,7 @@ class Device:
             card.multi_processor_count,
             shared["max_shared_mem"],
             self._place.index,
+            switched_off(),
         )
         self.name, self._cache_bytes = card.name, card.L2_cache_size
         self._capturing = torch.cuda.Stream(self._place)
@@ -95,6 +114,28 @@ class Device:
                 return torch.zeros((size // _GRAIN + 1) * _GRAIN, dtype=torch.uint8, device=self._place)
         except RuntimeError as error:
             raise MemoryError(f"{self.name} cannot allocate {size} bytes") from error
+
+    def empty(self, dtype: DType, dims: Sequence[int], order: Order | None = None) -> DeviceTensor:
+        """A tensor for the caller to keep."""
+        try:
+            axes = range(len(dims)) if order is None else order
+            return DeviceTensor(torch.empty_permuted(dims, [*axes], dtype=_TORCH_TYPES[dtype], device=self._place))
+        except RuntimeError as error:
+            raise MemoryError(f"{self.name} cannot allocate a tensor of {list(dims)}") from error
+
+    def laid_out(self, value: Array | DeviceTensor, order: Order) -> DeviceTensor:
+        """As a kernel takes it: on this device, aligned, and dense in this order. It is copied only if it is not."""
+        if isinstance(value, DeviceTensor):
+            x = value.tensor
+            if x.device == self._place and x.data_ptr() % VECTOR_BYTES == 0 and x.permute(order).is_contiguous():
+                return value
+        (copy := self.empty(value.dtype, value.shape, order)).assign(value)
+        return copy
+
+    def send(self, words: Sequence[int], memory: Memory) -> None:
+        """Without a wait. PyTorch does not reuse pinned memory before the copies from it are done."""
+        staged = torch.tensor(words, dtype=torch.int64, pin_memory=self._is_gpu)
+        memory.view(torch.int64)[: len(words)].copy_(staged, non_blocking=True)
 
     def borrow(self, address: int, size: int) -> Memory:
         """Bytes that someone else has allocated on this device, and keeps alive."""
@@ -111,8 +152,9 @@ class Device:
         return memory, memory.numpy().view(INT64)
 
     def view(self, memory: Memory, offset: int, shape: Shape) -> DeviceTensor:
-        typed = memory.view(_TORCH_TYPES[shape.dtype])
-        start = offset // shape.dtype.itemsize if shape.elements else 0
+        flat = memory.as_strided([memory.numel()], [1]).view(torch.uint8)
+        typed = flat[: len(flat) - len(flat) % shape.dtype.itemsize].view(_TORCH_TYPES[shape.dtype])
+        start = typed.storage_offset() + (offset // shape.dtype.itemsize if shape.elements else 0)
         strides = [abs(stride) for stride in all_static(shape.strides)]  # a reversed axis of size 1 counts as packed
         return DeviceTensor(typed.as_strided(all_static(shape.dims), strides, start))
 
@@ -166,9 +208,16 @@ class Device:
         if self._is_gpu:
             torch.cuda.current_stream(self._place.index).synchronize()
 
+    def mark(self) -> Work:
+        """A function that waits for what is on the stream by now, and for nothing that comes later."""
+        if not self._is_gpu:
+            return lambda: None
+        wait: Work = torch.cuda.current_stream(self._place.index).record_event().synchronize
+        return wait
+
     def capture(self, work: Work) -> Work:
         """One graph of the kernels that `work` launches. None of them runs yet."""
-        if not self._is_gpu:
+        if not self._is_gpu or "graphs" in self.arch.off:
             return work
         graph = torch.cuda.CUDAGraph()
         with _CAPTURING, torch.inference_mode(False), torch.cuda.stream(self._capturing):

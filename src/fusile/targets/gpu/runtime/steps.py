@@ -1,22 +1,21 @@
 """Consecutive kernels, which one graph can replay."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
-from fusile.ir.dims import Size, Symbol, symbols
 from fusile.ir.formulas import compile_formulas
-from fusile.ir.lazy import cached_property
 from fusile.ir.module import Instruction
-from fusile.ops.cache import Append
+from fusile.ops.cache import Append, CacheFull
 from fusile.runtime.schedule import Location
-from fusile.targets.gpu.kernels.writing import Problem
+from fusile.targets.gpu.kernels import writing
+from fusile.targets.gpu.planning.plans import rounded_up
 
 
 @dataclass(frozen=True, eq=False)
 class KernelStep:
     instruction: Instruction
-    problem: Problem
-    tensors: Sequence[Location]  # the result, and then the operands
+    problem: writing.Problem
+    tensors: Sequence[Location]  # the results, and then the operands
     faults: int  # where its words of the mailbox begin
 
 
@@ -24,14 +23,22 @@ class KernelRun:
     def __init__(self, steps: Sequence[KernelStep]) -> None:
         self.steps = steps
         self.problems = list(dict.fromkeys(step.problem for step in steps))
-        self.appends = [step.instruction for step in steps if isinstance(step.instruction.op, Append)]
-        self.regions = list(dict.fromkeys(tensor.region for step in steps for tensor in step.tensors))
-        self._offsets = list(dict.fromkeys(tensor.offset for step in steps for tensor in step.tensors))
-        self._formulas = compile_formulas(self._offsets)
+        self.lookups = [step for step in steps if step.problem.writer.checks_indices]
+        varied = [problem for problem in self.problems if problem.symbols]
+        self._extents = compile_formulas(list({size for problem in varied for size in problem.extents}))
+        self._spans = compile_formulas(list({size for problem in varied for size in problem.spans}))
+        ends = {
+            (at.op.start + at.inputs[1].dims[at.op.axis], at.dims[at.op.axis])
+            for at in (step.instruction for step in steps)
+            if isinstance(at.op, Append)
+        }
+        self._needs, self._capacities = (compile_formulas([end[side] for end in ends]) for side in (0, 1))
 
-    @cached_property
-    def symbols(self) -> Sequence[Symbol]:
-        return list(symbols(*self._offsets).union(*(problem.symbols for problem in self.problems)))
+    def bracket(self, sizes: Mapping[str, int]) -> Hashable:
+        """All that the choice of its kernels depends on."""
+        return *map(rounded_up, self._extents(sizes)), *[span >= writing.NARROW_INDICES for span in self._spans(sizes)]
 
-    def offsets(self, sizes: Mapping[str, int]) -> dict[Size, int]:
-        return dict(zip(self._offsets, self._formulas(sizes), strict=True))
+    def check_room(self, sizes: Mapping[str, int]) -> None:
+        for needed, capacity in zip(self._needs(sizes), self._capacities(sizes), strict=True):
+            if needed > capacity:
+                raise CacheFull(needed)
