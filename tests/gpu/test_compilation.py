@@ -4,7 +4,10 @@ import dataclasses
 import re
 import subprocess
 import tempfile
+from functools import partial
 
+import ml_dtypes
+import numpy as np
 import pytest
 import triton
 
@@ -17,8 +20,10 @@ from fusile.targets.gpu.codegen.arch import MECHANISMS, Arch
 from fusile.targets.gpu.kernels.pointwise import EMITTERS
 from fusile.targets.gpu.kernels.registry import WRITERS
 from fusile.targets.gpu.runtime.device import Device
+from tests.gpu.test_quantized import E4M3, narrow_weights, quantized_product
 from tests.programs import program
 from tests.targets.test_operators import ATTENTION
+from tests.targets.test_quantized_products import residual_block
 
 pytestmark = pytest.mark.skipif(jit.is_interpreting(), reason="Triton either compiles or interprets, in one process")
 
@@ -27,7 +32,7 @@ ARCHS = {
     "gfx942": Arch("hip", "gfx942", 64, processors=304, shared_bytes=65_536),
 }
 MATRIX_INSTRUCTIONS = {"cuda": "mma", "hip": "v_mfma"}
-SIZES = {"m": 100, "n": 100, "a": 3, "b": 20_000}
+SIZES = {"m": 100, "n": 100, "a": 3, "h": 9, "b": 20_000}
 
 PRODUCTS = {
     "large product": "main(a: f32[4096, 768], b: f32[768, 3072]):\n return erf(matmul(a, b))",
@@ -53,6 +58,14 @@ OTHERS = {
     "transpose": "main(x: i64[m, n]):\n return transpose(x, order=[1, 0])",
     "lookups": """main(x: bf16[7, n], i: i64[m], j: i32[m]):
         return gather(x, i), pick(x, i, j), iota(length=n), sizes(values=[m, 2])""",
+    "scatters": """main(x: f32[7, n], u: f32[m, n], i: i64[m], y: i64[b], v: i64[m]):
+        return scatter(x, u, i), scatter(x, u, i, combine="add"), scatter(x, u, i, combine="max"), scatter(y, v, i)""",
+    "top-k": """main(x: f32[a, b], y: i64[8, n]):
+        return top_indices(x, axis=1, count=50), top_indices(y, axis=0, count=a, largest=False)""",
+    "draws": """main(x: f32[b]):
+        return random_uniform(shape=f32[b]), random_normal(shape=f32[b]), random_normal(shape=f64[b])""",
+    "8-bit floats": """main(x: f32[b], y: f8_e5m2[b]):
+        return convert(x, dtype=dtype.f8_e4m3fn), convert(y, dtype=dtype.f32)""",
     "cache": "main(cache: f32[2, b, 8], part: f32[2, a, 8]):\n return append(cache, part, axis=1, start=a)",
 }
 
@@ -96,6 +109,24 @@ def test_halves_use_the_matrix_units(arch, name):
     assert uses_matrix_units(kernels_of(program(PRODUCTS[name]), arch, "fp16"), arch)
 
 
+@pytest.mark.parametrize(
+    ("model", "precision", "nvidia", "amd"),
+    [
+        (partial(quantized_product, np.uint8, np.int8, 4096, 768, 768), None, r"wgmma.*s32\.s8\.s8", "v_mfma_i32.*i8"),
+        (partial(residual_block, np.uint8), None, r"mma.*s32\.s8\.s8", "v_mfma_i32.*i8"),
+        (partial(quantized_product, E4M3, E4M3, 4096, 768, 768), None, r"wgmma.*e4m3\.e4m3", "v_mfma_f32.*f16"),
+        (partial(narrow_weights, ml_dtypes.int4, 1, 2048, 2048, 32), "fp16", r"mma.*f16\.f16", "v_mfma_f32.*f16"),
+        (partial(narrow_weights, ml_dtypes.uint4, 4096, 768, 768, 24), "bf16", r"wgmma.*bf16", "v_mfma_f32.*bf16"),
+        (partial(narrow_weights, np.int8, 1, 576, 1536, 64), None, r"fma\.rn\.f32", "v_mfma_f32.*f32"),
+    ],
+    ids=["int8", "int8 convolutions", "fp8", "int4 for a token", "int4 in odd groups", "int8 weights"],
+)
+def test_quantized_products(arch, model, precision, nvidia, amd):
+    kernels = kernels_of(fusile.parse_onnx(model()), arch, precision)
+    language, instruction = ("ptx", nvidia) if arch.backend == "cuda" else ("amdgcn", amd)
+    assert any(re.search(instruction, kernel.asm[language]) for _, kernel in kernels)
+
+
 def test_bfloat16_uses_the_matrix_units(arch):
     assert uses_matrix_units(kernels_of(program(PRODUCTS["split product"]), arch, "bf16"), arch)
 
@@ -108,9 +139,10 @@ def test_float32_is_rounded_only_on_request(arch, name, precision):
     assert any(mark in kernel.asm[language] for _, kernel in kernels) == (precision == "tf32")
 
 
-@pytest.mark.parametrize("precision", [None, "fp16"])
-def test_attention_with_the_longest_heads_fits(arch, precision):
-    text = "main(q: f32[8, m, 256], k: f32[8, 256, b], v: f32[8, b, 256]):\n return matmul(softmax(matmul(q, k)), v)"
+@pytest.mark.parametrize(("precision", "head"), [(None, 128), (None, 256), ("fp16", 256)])
+def test_attention_with_long_heads_fits(arch, precision, head):
+    text = f"""main(q: f32[8, m, {head}], k: f32[8, {head}, b], v: f32[8, b, {head}]):
+        return matmul(softmax(matmul(q, k)), v)"""
     assert "OnlineSoftmax" in [type(writer).__name__ for writer, _ in kernels_of(program(text), arch, precision)]
 
 
@@ -148,7 +180,15 @@ def test_addresses_from_the_table_are_still_known_to_be_aligned():
 
 def test_every_other_family(arch):
     writers = {type(writer) for text in OTHERS.values() for writer, _ in kernels_of(program(text), arch)}
-    assert {writer.__name__ for writer in set(WRITERS.values()) - writers} == {"ImplicitProduct", "OnlineSoftmax"}
+    products = {
+        "ImplicitProduct",
+        "OnlineSoftmax",
+        "CentredProduct",
+        "CentredImplicitProduct",
+        "DequantizingProduct",
+        "Float8Product",
+    }
+    assert {writer.__name__ for writer in set(WRITERS.values()) - writers} == products
 
 
 @pytest.mark.parametrize("dtype", ["f32", "f64", "i64", "u8", "bool"])

@@ -38,7 +38,8 @@ def test_random_plans_of_products(name, dtype, split, monkeypatch):
         return [random.Random(name + dtype).choice([plan for plan in plans if (plan.splits > 1) == split])]
 
     monkeypatch.setattr(products, "product_plans", one_plan)
-    check(compile_for_gpu, LAYERS[name].format(t=dtype), 3, m=[9, 13], k=[257, 300])
+    floor = 300**0.5 if dtype == "f32" else None  # the size of such a sum, whose order differs from NumPy's
+    check(compile_for_gpu, LAYERS[name].format(t=dtype), 3, floor, m=[9, 13], k=[257, 300])
 
 
 def test_a_small_grid_is_split_along_the_depth_and_a_large_one_is_not():
@@ -48,10 +49,11 @@ def test_a_small_grid_is_split_along_the_depth_and_a_large_one_is_not():
 
 
 @pytest.mark.parametrize(
-    ("repeat", "precision", "splits"), [(1, None, 1), (3, None, 1), (2, "fp16", 1), (1, "bf16", 1), (3, None, 4)]
+    ("repeat", "precision", "depth", "splits"),
+    [(1, None, 32, 1), (3, None, 16, 1), (2, "fp16", 32, 1), (1, "bf16", 32, 1), (3, None, 32, 4)],
 )
-def test_attention_is_one_kernel(repeat, precision, splits, monkeypatch, kernels_of):
-    monkeypatch.setattr(attention, "attention_plans", lambda *problem: [planning.Plan(32, 16, 1, splits, stages=2)])
+def test_attention_is_one_kernel(repeat, precision, depth, splits, monkeypatch, kernels_of):
+    monkeypatch.setattr(attention, "attention_plans", lambda *problem: [planning.Plan(32, 16, depth, splits, stages=2)])
     source = program(ATTENTION.format(repeat=repeat, shared=6 // repeat).replace(", d]", ", 24]"))
     engine = compile_for_gpu(source, precision=precision)
     for rows, keys in [(1, 1), (35 if splits == 1 else 2, 40), (3, 0)]:
@@ -79,7 +81,7 @@ SOFTMAXES = {
 @pytest.mark.parametrize("splits", [1, 2])
 @pytest.mark.parametrize("name", SOFTMAXES)
 def test_masked_rows_keep_their_meaning(name, splits, kernels_of, monkeypatch):
-    monkeypatch.setattr(attention, "attention_plans", lambda *problem: [planning.Plan(16, 16, splits=splits)])
+    monkeypatch.setattr(attention, "attention_plans", lambda *problem: [planning.Plan(16, 16, 16, splits)])
     source = program(f"""main(q: f32[5, 8], k: f32[8, 27], v: f32[27, 3], mask: f32[5, 27]):
         s = add(matmul(q, k), mask)
         powers = exp(sub(s, max(reduce_max(s, axes=[1]), literal(f32[()](-3.4028234663852886e38)))))

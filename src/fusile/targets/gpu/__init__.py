@@ -10,6 +10,7 @@ from fusile.ir.dtypes import FLOAT32
 from fusile.ir.module import Instruction, Module
 from fusile.ops.memory import CopyFromDevice
 from fusile.passes.memory.inplace import default_priority
+from fusile.passes.quantize.fold_quantization import fold_quantization
 from fusile.passes.runner import Pass
 from fusile.runtime.bodies import Body, hosted_bodies
 from fusile.runtime.schedule import Schedule
@@ -21,6 +22,7 @@ from fusile.targets.gpu.codegen.value import TYPES
 from fusile.targets.gpu.kernels.writing import has_kernel
 from fusile.targets.gpu.passes.arrange_weights import arrange_weights
 from fusile.targets.gpu.passes.fuse_attention import fuse_attention
+from fusile.targets.gpu.passes.narrow_products import multiply_bytes, pack_nibbles
 from fusile.targets.gpu.passes.pad_channels import pad_channels
 from fusile.targets.gpu.passes.spell_out_blends import spell_out_blends
 from fusile.targets.gpu.runtime.peaks import measure_limits
@@ -80,10 +82,13 @@ class Target:
         return [
             *FIRST_PASSES,
             spell_out_blends,
+            fold_quantization,
+            multiply_bytes,
             shared.rewrite_quantization,
             shared.simplify,
             shared.merge_products,
             *self.options.precision_passes(),
+            pack_nibbles,
             shared.choose_layouts,
             pad_channels,
             arrange_weights,

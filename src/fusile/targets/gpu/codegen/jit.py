@@ -15,13 +15,27 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.language.extra import libdevice
 
-from fusile.ir.dtypes import BOOL, DType, short_name
+from fusile.ir.dtypes import DType, short_name
 from fusile.targets.gpu.codegen.arch import Arch
 from fusile.targets.gpu.codegen.kernel import Code
+from fusile.targets.gpu.codegen.value import stored_type
 
 VERSION: str = triton.__version__
 _REMEMBERED = 2048
 _INTERPRETING = threading.Lock()  # the interpreter patches Triton's modules while it runs
+_PARSING = threading.Lock()
+
+
+class _Source(ASTSource):  # type: ignore[misc]
+    """Triton calls `ast.parse` in these two steps, which fails in early Python 3.11 and 3.12 if threads overlap."""
+
+    def hash(self) -> Any:
+        with _PARSING:
+            return super().hash()
+
+    def make_ir(self, *arguments: Any) -> Any:
+        with _PARSING:
+            return super().make_ir(*arguments)
 
 
 def is_interpreting() -> bool:
@@ -39,7 +53,7 @@ def _function(code: Code, library: object) -> Any:
 
 
 def _type_name(dtype: DType) -> str:
-    name = "u8" if dtype == BOOL else short_name(dtype)
+    name = short_name(stored_type(dtype))
     return f"fp{name[1:]}" if name.startswith("f") else name
 
 
@@ -52,7 +66,7 @@ def compiled(code: Code, arch: Arch) -> Any:
     options = {"num_warps": code.warps, "num_stages": code.stages, "enable_fp_fusion": False}
     if arch.backend == "cuda":
         options |= {"launch_pdl": arch.overlaps_launches, "enable_reflect_ftz": False}
-    source = ASTSource(_function(code, libdevice), signature, attrs=aligned)
+    source = _Source(_function(code, libdevice), signature, attrs=aligned)
     return triton.compile(source, GPUTarget(arch.backend, arch.generation, arch.warp_size), options)
 
 

@@ -11,10 +11,11 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from fusile.ir.dims import Size, ceil_divide, floor_divide, product, terms_of
-from fusile.ir.dtypes import BFLOAT16, BOOL, FLOAT32, INT32, INT64, UINT8, DType, as_dtype, working_type
+from fusile.ir.dtypes import BFLOAT16, FLOAT32, INT8, INT32, INT64, DType, as_dtype, working_type
 from fusile.ir.shape import Shape
+from fusile.targets.gpu.codegen import float8
 from fusile.targets.gpu.codegen.arch import Arch
-from fusile.targets.gpu.codegen.value import TYPES, Index, Value, constant
+from fusile.targets.gpu.codegen.value import FLOAT8_TYPES, TYPES, Index, Value, constant, stored_type
 
 _LINE_BYTES, _MOST_PREFETCHED = 128, 1 << 23
 _UINT16, _UINT32 = as_dtype("uint16"), as_dtype("uint32")
@@ -113,7 +114,7 @@ class Kernel:
         head += [f"    {size} = tl.load({_word(size).name}).to({TYPES[self.index_type]})" for size in sizes]
         for x in self.pointers:
             if x.moves:
-                kind = TYPES[UINT8 if x.dtype == BOOL else x.dtype]
+                kind = TYPES[stored_type(x.dtype)]
                 address = f"tl.load({_word(x.name).name}).to(tl.pointer_type({kind}))"
                 head.append(f"    {x.name} = {f'tl.multiple_of({address}, 16)' if x.aligned else address}")
         return tuple(
@@ -140,11 +141,11 @@ class Kernel:
         self.pointers.append(Pointer(f"tensor{len(self.pointers)}", dtype, aligned, moves))
         return self.pointers[-1]
 
-    def scratch_pointer(self, name: str, dtype: DType, elements: Size) -> Pointer:
+    def scratch_pointer(self, name: str, dtype: DType, elements: Size, aligned: bool) -> Pointer:
         if name not in self.scratch:
             self.scratch[name] = elements * dtype.itemsize
-            self.pointers.append(Pointer(name, dtype))
-        return Pointer(name, dtype)
+            self.pointers.append(Pointer(name, dtype, aligned))
+        return Pointer(name, dtype, aligned)
 
     def index(self, size: Size) -> Index:
         """A symbolic size's constant factor stays in the text, where it proves alignment."""
@@ -196,14 +197,17 @@ class Kernel:
             end = self.typed(end).call("tl.minimum", self.index(steps))
         return self.loop(start, end)
 
-    @contextmanager
-    def when(self, condition: Value) -> Iterator[None]:
-        with self._nested(f"if {condition}:"):
-            yield
+    def when(self, condition: Value) -> AbstractContextManager[None]:
+        return self._nested(f"if {condition}:")
+
+    def repeat(self, condition: Value) -> AbstractContextManager[None]:
+        return self._nested(f"while {condition}:")
 
     def narrowed(self, value: Value, dtype: DType) -> Value:
         """`value` in `dtype` itself, for memory or the matrix units."""
         value = value.to(working_type(dtype)) if value.dtype != dtype else value
+        if value.dtype != dtype and dtype in FLOAT8_TYPES:
+            return self.let(float8.encoded(self.let(value), dtype))
         if (value.dtype, dtype) == (FLOAT32, BFLOAT16) and self.arch.interpreted:  # the interpreter truncates
             bits = (value := self.let(value)).bits_as(_UINT32)
             nearest = value.is_nan().select(0x7FC0, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16)
@@ -211,7 +215,9 @@ class Kernel:
         return value.to(dtype)
 
     def widened(self, value: Value) -> Value:
-        """Arithmetic on 16-bit floats is done in float32."""
+        """Arithmetic on narrow floats is done in float32."""
+        if value.dtype in FLOAT8_TYPES:
+            return float8.decoded(value).to(FLOAT32)
         if value.dtype == BFLOAT16 and self.arch.interpreted:
             return (value.bits_as(_UINT16).to(_UINT32) << 16).bits_as(FLOAT32)
         return value.to(working_type(value.dtype))
@@ -220,7 +226,15 @@ class Kernel:
         return self.widened(self.narrowed(value, dtype))
 
     def multiply_add(self, a: Value, b: Value, total: Value) -> Value:
-        """`total + a @ b`. Floats of up to 32 bits go to Triton's `dot`, which finds the matrix units."""
+        """`total + a @ b`. Floats of up to 32 bits, and int8 into int32, go to `dot`, which finds the matrix units."""
+        if (a.dtype, total.dtype) == (INT8, INT32):
+            return Value(f"tl.dot({a}, {b}, {total}, out_dtype=tl.int32)", INT32)
+        if a.dtype in FLOAT8_TYPES and self.arch.is_nvidia_from(89):
+            operands = ", ".join(f"{x}.to({FLOAT8_TYPES[x.dtype]}, bitcast=True)" for x in (a, b))
+            # Hopper's units sum in fewer bits than float32's, so each of their results is added outside them.
+            return Value(f"tl.dot({operands}, {total}, max_num_imprecise_acc=32)", FLOAT32)
+        if a.dtype in FLOAT8_TYPES:  # the units of gfx942 take other floats than ONNX's usual ones
+            a, b = (float8.decoded(self.let(x)) for x in (a, b))
         if total.dtype != FLOAT32:
             products = f"{a}[:, :, None] * {b}[None, :, :]"
             return total + Value(f"tl.sum({products}, 1, dtype={TYPES[total.dtype]})", total.dtype)

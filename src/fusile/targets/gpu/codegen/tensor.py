@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from fusile.ir.dims import Size, ceil_divide, product
-from fusile.ir.dtypes import BOOL, UINT8, DType
+from fusile.ir.dtypes import BOOL, INT64, UINT8, DType
 from fusile.ir.shape import Dims, Shape
 from fusile.targets.gpu.codegen.kernel import Kernel, Pointer
 from fusile.targets.gpu.codegen.value import Index, Value, every
@@ -64,9 +64,13 @@ class Tensor:
     mask: Value | None = None
 
     @staticmethod
-    def scratch(k: Kernel, name: str, dtype: DType, elements: Size) -> Tensor:
+    def scratch(k: Kernel, name: str, dtype: DType, elements: Size, aligned: bool = True) -> Tensor:
         """The start of memory that all kernels share under this name."""
-        return Tensor(k, k.scratch_pointer(name, dtype, elements), Shape(dtype))
+        return Tensor(k, k.scratch_pointer(name, dtype, elements, aligned), Shape(dtype))
+
+    @property
+    def address(self) -> Value:
+        return Value(f"({self._access()}).to(tl.int64)", INT64)
 
     def viewed(self, shape: Shape) -> Tensor:
         return replace(self, shape=shape)

@@ -11,13 +11,21 @@ from typing import TypeAlias
 
 import numpy as np
 
-from fusile.ir.dtypes import BFLOAT16, BOOL, DType, as_dtype, is_integer
+from fusile.ir.dtypes import BFLOAT16, BOOL, UINT8, DType, as_dtype, is_integer
 
 _NAMES = ("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64", "float16", "float32", "float64")
 TYPES = {BOOL: "tl.int1", BFLOAT16: "tl.bfloat16"} | {as_dtype(name): f"tl.{name}" for name in _NAMES}
+FLOAT8_TYPES = {as_dtype("float8_e4m3fn"): "tl.float8e4nv", as_dtype("float8_e5m2"): "tl.float8e5"}
+"""They are Triton's floats only for the matrix units, and elsewhere bytes."""
+TYPES |= dict.fromkeys(FLOAT8_TYPES, "tl.uint8")
 
 Operand: TypeAlias = "Value | float"
 Index: TypeAlias = "Value | int"
+
+
+def stored_type(dtype: DType) -> DType:
+    """What Triton is told of memory that holds `dtype`."""
+    return UINT8 if dtype == BOOL or dtype in FLOAT8_TYPES else dtype
 
 
 def _infix(

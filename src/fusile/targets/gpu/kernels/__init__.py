@@ -1,5 +1,7 @@
 """The kernels, a family to a file. Importing a file registers its writers."""
 
-from fusile.targets.gpu.kernels import attention, chains, cumulative, indexing, products, windows
+import importlib
+import pkgutil
 
-__all__ = ["attention", "chains", "cumulative", "indexing", "products", "windows"]
+for _family in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_family.name}")

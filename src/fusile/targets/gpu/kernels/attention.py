@@ -61,15 +61,19 @@ class OnlineSoftmax(Writer):
         operands = (*(tensors[x] for x in self.scoring.inputs), values)
         queries, keys, values = (x.viewed(as_right(x.shape, dims)) for x in operands)
         depth, key_count, width = static(queries.shape.dims[-1]), keys.shape.dims[-1], static(dims[-1])
-        deep, wide = dot_length(depth), dot_length(width)
+        deep, wide = min(dot_length(depth), plan.depth), dot_length(width)
 
         matrix, row, split = k.programs(extent(self.stack.own), tiles(self.stack.rows, plan.rows), plan.splits)
         stack, rows = Span(self.stack.own, matrix), block(k, self.stack.rows, row, plan.rows, 0)
-        across, down = block(k, [Walk(last, depth)], 0, deep, 1), block(k, [Walk(last - 1, depth)], 0, deep, 0)
         columns = block(k, [Walk(last, width)], 0, wide, 1)
-        query = queries.at(stack, rows).summed_along(across).load_raw().spread(plan.rows, deep)
-        keys = keys.at(stack.along(self.stack.right)).summed_along(down).settled()
+        queries, keys = queries.at(stack, rows).settled(), keys.at(stack.along(self.stack.right)).settled()
         values = values.at(stack.along(self.stack.right), columns).settled()
+
+        def query_at(piece: Index) -> Value:
+            across = block(k, [Walk(last, depth)], piece, deep, 1)
+            return queries.summed_along(across).load_raw().spread(plan.rows, deep)
+
+        whole_query = query_at(0) if deep >= depth else None
         zero = constant(0, FLOAT32)
         peak = k.variable(constant(finite_range(FLOAT32)[0], FLOAT32).spread(plan.rows, 1), "peak")
         total = k.variable(zero.spread(plan.rows, 1), "total")
@@ -80,11 +84,13 @@ class OnlineSoftmax(Writer):
 
         with k.shared_loop(tiles(self.paths[2], plan.columns), plan.splits, split) as step:
             along, beside = some_keys(step, 1), some_keys(step, 0)
-            key = keys.at(along).load_raw().spread(deep, plan.columns)
             value = values.summed_along(beside).load_raw().spread(plan.columns, wide)
-            scores = score_chain.at(stack, rows, along)(
-                k.multiply_add(query, key, zero.spread(plan.rows, plan.columns))
-            )
+            products = k.variable(zero.spread(plan.rows, plan.columns), "products")
+            with k.loop(0, math.ceil(depth / deep)) as piece:
+                down = block(k, [Walk(last - 1, depth)], piece, deep, 0)
+                key = keys.summed_along(down).at(along).load_raw().spread(deep, plan.columns)
+                products.value = k.multiply_add(whole_query or query_at(piece), key, products.value)
+            scores = score_chain.at(stack, rows, along)(products.value)
             scores = k.let(along.inside.select(scores, -math.inf) if along.inside else scores, "scores")
             higher = k.let(peak.value.call("tl.maximum", scores.call("tl.max", axis=1, keep_dims=True)), "peak")
             powers, fading = (k.let(quick_exp(x - higher)) for x in (scores, peak.value))

@@ -88,13 +88,12 @@ _STEPS = pointwise.Floor | pointwise.Ceil | pointwise.Round | pointwise.Remainde
 
 def is_smooth(body: Module) -> bool:
     """Whether an error in the last bits of float32 stays that small on its way to the result."""
-    return not any(
-        isinstance(at.op, _STEPS) or (isinstance(at.op, pointwise.Convert) and not is_float(at.dtype)) for at in body
-    )
+    converted = (at.dtype for at in body if isinstance(at.op, pointwise.Convert))
+    return all(is_float(x) and x.itemsize > 1 for x in converted) and not any(isinstance(at.op, _STEPS) for at in body)
 
 
 def may_be_quick(body: Module) -> bool:
-    return all(working_type(at.dtype) != at.dtype for at in body.results) and is_smooth(body)
+    return all(is_float(at.dtype) and at.dtype.itemsize == 2 for at in body.results) and is_smooth(body)
 
 
 def _emitter(at: Instruction, quick: bool) -> Callable[..., Value]:

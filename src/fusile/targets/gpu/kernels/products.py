@@ -1,10 +1,10 @@
 """Matrix products, and convolutions as products whose left operand is gathered while it is read."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
-from fusile.ir.dtypes import INT32, working_type
+from fusile.ir.dtypes import FLOAT32, INT32, DType, working_type
 from fusile.ir.lazy import cached_property
 from fusile.ir.shape import Dims, Shape
 from fusile.ops.matmul import MatMul
@@ -15,11 +15,12 @@ from fusile.targets.gpu.codegen.value import Index, Value, constant
 from fusile.targets.gpu.kernels.epilogue import Epilogue
 from fusile.targets.gpu.kernels.registry import Writer, kernel
 from fusile.targets.gpu.kernels.windows import Sliding
-from fusile.targets.gpu.planning.plans import Plan, product_plans
+from fusile.targets.gpu.planning.plans import Plan, dotless_plans, product_plans
 
 _EARLY_CELLS = 64  # for each thread; up to here, there are registers to hold an epilogue's operands during the loop
 
 Blocks = Callable[[Index], tuple[Tensor, Tensor]]  # both operands' blocks at a step along the depth
+Terms = Callable[[Index], Iterable[tuple[Value, Value]]]  # the pairs of blocks that a step multiplies
 
 
 class Paths(NamedTuple):
@@ -39,10 +40,21 @@ class Product(Writer):
     @abstractmethod
     def blocks(self, k: Kernel, plan: Plan, a: Tensor, b: Tensor, stack: Span, rows: Span, columns: Span) -> Blocks: ...
 
+    def terms(self, k: Kernel, plan: Plan, spans: Sequence[Span], *operands: Tensor) -> Terms:
+        """The `spans` are the stack's, the rows' and the columns'."""
+        blocks_at = self.blocks(k, plan, operands[0], operands[1], *spans)
+        return lambda step: [(left.load_raw(), right.load_raw()) for left, right in [blocks_at(step)]]
+
+    @cached_property
+    def sum_type(self) -> DType:
+        return working_type(self.op.infer(*self.operands).dtype)
+
     def plans(self, stack: int, rows: int, columns: int, depth: int) -> Sequence[Plan]:
+        if self.sum_type == self.operands[0].dtype != FLOAT32:
+            return dotless_plans(rows, columns)
         return product_plans(stack, rows, columns, depth, self.operands[0].dtype, self.tf32, self.arch)
 
-    def write(self, k: Kernel, plan: Plan, result: Epilogue, a: Tensor, b: Tensor) -> None:
+    def write(self, k: Kernel, plan: Plan, result: Epilogue, *operands: Tensor) -> None:
         paths = self.paths
         counts = [tiles(paths.rows, plan.rows), tiles(paths.columns, plan.columns)]
         turn = -1 if plan.rows_first else 1
@@ -50,13 +62,15 @@ class Product(Writer):
         row, column = tile[::turn]
         rows, columns = block(k, paths.rows, row, plan.rows, 0), block(k, paths.columns, column, plan.columns, 1)
         spans = Span(paths.stack, matrix), rows, columns
-        blocks_at = self.blocks(k, plan, a, b, *spans)
+        terms_at = self.terms(k, plan, spans, *operands)
         finish = result.at(*spans, early=plan.rows * plan.columns <= _EARLY_CELLS * plan.warps * k.arch.warp_size)
-        total = k.variable(constant(0, working_type(a.shape.dtype)).spread(plan.rows, plan.columns), "total")
+        total = k.variable(constant(0, self.sum_type).spread(plan.rows, plan.columns), "total")
         with k.shared_loop(tiles(paths.depth, plan.depth), plan.splits, split) as step:
-            left, right = (operand.load_raw() for operand in blocks_at(step))
-            left, right = left.spread(plan.rows, plan.depth), right.spread(plan.depth, plan.columns)
-            total.value = k.multiply_add(left, right, total.value)
+            terms = list(terms_at(step))
+            for left, right in terms:
+                deep = plan.depth // len(terms)
+                left, right = left.spread(plan.rows, deep), right.spread(deep, plan.columns)
+                total.value = k.multiply_add(left, right, total.value)
         if plan.splits == 1:
             finish(total.value)
         else:

@@ -3,18 +3,19 @@
 from collections.abc import Iterator, Sequence
 
 from fusile.ir.dims import at_most
-from fusile.ir.dtypes import working_type
+from fusile.ir.dtypes import INT8, INT32, working_type
 from fusile.ir.lazy import cached_property
 from fusile.ops.pointwise import Add
 from fusile.ops.reduce import neutral_element
 from fusile.ops.window import Convolution, MaxPool, SumPool, Windowed
 from fusile.targets.gpu.codegen.kernel import Kernel
 from fusile.targets.gpu.codegen.tensor import Span, Tensor, Walk, extent, walks
-from fusile.targets.gpu.codegen.value import Index, constant
+from fusile.targets.gpu.codegen.value import Index, Value, constant
 from fusile.targets.gpu.kernels.chains import own_block
 from fusile.targets.gpu.kernels.epilogue import Epilogue
 from fusile.targets.gpu.kernels.registry import Writer, kernel
 from fusile.targets.gpu.kernels.totals import Total
+from fusile.targets.gpu.ops.narrow_products import CENTRE
 from fusile.targets.gpu.planning.plans import Plan, element_plans
 
 _UNROLLED_TAPS = 9
@@ -48,6 +49,12 @@ class Sliding:
         return x
 
 
+def centred(x: Tensor, padding: Value | None = None) -> Value:
+    """A block of uint8 less 128, as int8."""
+    value = x.load()
+    return ((x.mask.select(value, padding) if x.mask and padding else value) ^ CENTRE).bits_as(INT8)
+
+
 @kernel(MaxPool, SumPool)
 class Channelwise(Writer):
     """Rows are pixels, and columns are channels."""
@@ -59,19 +66,29 @@ class Channelwise(Writer):
     def plans(self, pixels: int, channels: int) -> Sequence[Plan]:
         return element_plans(pixels, channels, self.arch, _WIDEST)
 
-    def write(self, k: Kernel, plan: Plan, result: Epilogue, x: Tensor, weights: Tensor | None = None) -> None:
+    def write(
+        self,
+        k: Kernel,
+        plan: Plan,
+        result: Epilogue,
+        x: Tensor,
+        weights: Tensor | None = None,
+        zero: Tensor | None = None,
+    ) -> None:
         pixels, channels = own_block(k, plan, *self.paths)
         image, finish = Sliding(self.op, x.at(channels), pixels), result.at(pixels, channels, early=True)
         sizes = weights.shape.dims[2:] if weights else self.op.window
         window = [Walk(axis, size) for axis, size in enumerate(sizes, 2)]
         combine = Add() if isinstance(self.op, Convolution) else self.op.combine
-        neutral = constant(neutral_element(combine, x.shape.dtype), working_type(x.shape.dtype))
+        neutral = constant(neutral_element(combine, x.shape.dtype), INT32 if zero else working_type(x.shape.dtype))
         total = Total(k, combine, neutral.spread(plan.rows, plan.columns), not at_most(extent(window), _PLAINLY_SUMMED))
         filters = channels.along([Walk(0, self.result.dims[1])])
+        padding = zero.load() if zero else None
         for tap in _taps(k, window):
-            value = (under := image.under(Span(window, tap))).load()
+            under = image.under(Span(window, tap))
+            value = centred(under, padding).to(INT32) if padding else under.load()
             if weights:
-                total.take_product(value, weights.at(filters, Span(window, tap)).load())
+                total.take_product(value, weights.at(filters, Span(window, tap)).load().to(value.dtype))
             else:
                 total.take(under.mask.select(value, neutral) if under.mask and not isinstance(combine, Add) else value)
         finish(total.value)

@@ -26,7 +26,7 @@ def arrange_weights(module: Module) -> None:
 
     @rule(MatMul, Convolution)
     def arrange(at: Instruction) -> Instruction | None:
-        x, weights = at.inputs
-        return at.op(x, arranged(weights, _order(at))) if isinstance(weights.op, Literal) else None
+        x, weights, *others = at.inputs
+        return at.op(x, arranged(weights, _order(at)), *others) if isinstance(weights.op, Literal) else None
 
     rewrite(module, [arrange])

@@ -73,6 +73,8 @@ def _scoring_steps(scores: Instruction) -> list[Instruction]:
 
 @rule(MatMul)
 def _attend(mixing: Instruction) -> Instruction | None:
+    if type(mixing.op) is not MatMul or mixing.dtype.itemsize == 1:
+        return None
     weights, values = mixing.inputs
     if not (softmax := _softmax_in(weights)) or not (steps := _scoring_steps(softmax.scores)):
         return None
@@ -87,7 +89,6 @@ def _attend(mixing: Instruction) -> Instruction | None:
         or not all(isinstance(size, int) and 0 < size <= _LONGEST_HEAD for size in heads)
     ):
         return None
-    assert isinstance(mixing.op, MatMul)
     scores = fused(steps)
     assert isinstance(scores.op, Fused)
     attention = Attention(scores.op.body, mixing.op.repeat, softmax.masked_rows)(values, *scores.inputs)

@@ -17,7 +17,7 @@ _MULTIPLE = 4
 def _pad(at: Instruction) -> Instruction | None:
     """An image's three channels, in 16 bits each, would be fetched one at a time."""
     assert isinstance(at.op, Convolution)
-    x, weights = at.inputs
+    x, weights, *others = at.inputs
     channels = weights.dims[1]
     if at.op.groups != 1 or not isinstance(weights.op, Literal) or channels == 1:
         return None
@@ -26,7 +26,7 @@ def _pad(at: Instruction) -> Instruction | None:
     more = -channels % _MULTIPLE
     zeros = Broadcast(x.shape.resized(1, more).dims)(Literal(np.zeros((), x.dtype))())
     wider = np.pad(weights.op.data, [(0, more * (axis == 1)) for axis in range(x.shape.rank)])
-    return at.op(Concat(1)(x, zeros), Literal(wider)())
+    return at.op(Concat(1)(x, zeros), Literal(wider)(), *others)
 
 
 def pad_channels(module: Module) -> None:

@@ -5,11 +5,12 @@ import math
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
-from fusile.ir.dtypes import FLOAT32, DType, working_type
+from fusile.ir.dtypes import FLOAT32, DType
 from fusile.targets.gpu.codegen.arch import Arch
 
 _LONGEST_ROW = 8192  # that a program keeps in registers
-_LEAST_DOT = 16
+LEAST_DOT = 16
+_LEAST_DEPTH = 32  # bytes
 _JOINING = 16384  # what attention's second phase costs, in the units of its model
 
 
@@ -75,8 +76,13 @@ def row_plans(rows: int, columns: int, along_memory: bool, arch: Arch) -> list[P
     return list(dict.fromkeys(plans))
 
 
+def merge_plans(rows: int, length: int, arch: Arch) -> list[Plan]:
+    """For sorting. The first phase compares each element with as many as there are columns."""
+    return [replace(plan, depth=power_of_two(length)) for plan in element_plans(rows * length, length, arch, 64)]
+
+
 def dot_length(size: int) -> int:
-    return max(power_of_two(size), _LEAST_DOT)
+    return max(power_of_two(size), LEAST_DOT)
 
 
 def _lengths(size: int, *choices: int) -> list[int]:
@@ -89,16 +95,21 @@ def _stages(stage_bytes: int, steps: int, arch: Arch) -> list[int]:
     return sorted({count for count in counts if count >= min(3, steps, arch.most_stages)})
 
 
+def dotless_plans(rows: int, columns: int) -> list[Plan]:
+    """For the types that Triton's `dot` does not take. All of a block's products are in registers at once."""
+    return [Plan(min(power_of_two(rows), 32), min(power_of_two(columns), 32), 8)]
+
+
 @lru_cache(maxsize=4096)
 def product_plans(stack: int, rows: int, columns: int, depth: int, dtype: DType, tf32: bool, arch: Arch) -> list[Plan]:
-    if working_type(dtype) != FLOAT32:  # no `dot`: all of a block's products are in registers at once
-        return [Plan(min(power_of_two(rows), 32), min(power_of_two(columns), 32), 8)]
     on_matrix_units = tf32 or dtype != FLOAT32
     lengths = (16, 32, 64, 128, 256) if on_matrix_units else (16, 32, 64, 128)
     depths = [length // dtype.itemsize for length in ((64, 128, 256) if on_matrix_units else (64, 128))]
     plans = []
     for height, width, deep in itertools.product(
-        _lengths(rows, *lengths), _lengths(columns, *lengths), _lengths(depth, *depths)
+        _lengths(rows, *lengths),
+        _lengths(columns, *lengths),
+        _lengths(max(depth, _LEAST_DEPTH // dtype.itemsize), *depths),
     ):
         tiles, steps = stack * math.ceil(rows / height) * math.ceil(columns / width), math.ceil(depth / deep)
         warps = 8 if height * width > (1 << 13 if on_matrix_units else 1 << 12) else 4
@@ -132,13 +143,15 @@ def _cycles(
 def attention_plans(stack: int, rows: int, keys: int, head: int, dtype: DType, arch: Arch) -> list[Plan]:
     """`head` is the longer of a key and a value."""
     tallest = 128 if dtype != FLOAT32 or arch.interpreted else 32
+    in_pieces = dtype == FLOAT32 and head > 64  # without the matrix units, a thread would hold whole queries
+    depth, lengths = 32 if in_pieces else dot_length(head), [tallest // 4, tallest // 2, tallest]
     plans = [
-        Plan(height, width, warps=8 if height * max(width, head) > 1 << 13 else 4, stages=stages)
-        for height in _lengths(rows, tallest // 4, tallest // 2, tallest)
-        for width in _lengths(keys, tallest // 4, tallest // 2, tallest)
+        Plan(height, width, depth, warps=8 if in_pieces or height * max(width, head) > 1 << 13 else 4, stages=stages)
+        for height in _lengths(rows, *lengths)
+        for width in _lengths(keys, *(lengths if head <= 128 else lengths[:1]))  # more values would spill
         for stages in [min(math.ceil(keys / width), 3, arch.most_stages) or 1]
     ]
-    small = Plan(_LEAST_DOT, _LEAST_DOT)
+    small = Plan(LEAST_DOT, LEAST_DOT, depth, warps=8)
     room = arch.shared_bytes // (dtype.itemsize * power_of_two(head))
     plans = [plan for plan in plans if plan.rows + 2 * plan.columns * plan.stages <= room] or [small]
 

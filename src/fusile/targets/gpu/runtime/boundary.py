@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from fusile.ir.builtins import Parameter
+from fusile.ir.builtins import Parameter, Return
 from fusile.ir.dims import value_of
 from fusile.ir.module import Instruction
 from fusile.ir.shape import Shape
@@ -24,8 +24,8 @@ def _is_cache(at: Instruction) -> bool:
 
 def _is_lengths(at: Instruction) -> bool:
     """A stream's last result. The host knows it, and need not wait for it."""
-    results = at.module.results if at.module and isinstance(unwrapped(at.op), Sizes) else ()
-    return at in results[-1:] and any(map(_is_cache, results))
+    returns = (reader.inputs for reader in at.readers if isinstance(reader.op, Return))
+    return isinstance(unwrapped(at.op), Sizes) and any(x[-1] is at and any(map(_is_cache, x)) for x in returns)
 
 
 def is_resident(at: Instruction, offload_copy: bool) -> bool:

@@ -21,7 +21,7 @@ from fusile.ir.inputs import DeviceArray
 from fusile.ir.shape import Order, Shape
 from fusile.targets.gpu.codegen.arch import INTERPRETER, Arch, switched_off
 from fusile.targets.gpu.codegen.jit import is_interpreting
-from fusile.targets.gpu.codegen.value import TYPES
+from fusile.targets.gpu.codegen.value import TYPES, stored_type
 
 Memory: TypeAlias = torch.Tensor  # of bytes, or a caller's dense tensor
 Work = Callable[[], None]
@@ -161,7 +161,7 @@ class Device:
     def pointer(self, memory: Memory, offset: int, dtype: DType) -> object:
         """A kernel's argument. The interpreter wants a tensor, for its type."""
         if self.arch.interpreted:
-            return memory[max(offset, 0) :].view(torch.uint8 if dtype.kind == "b" else _TORCH_TYPES[dtype])
+            return memory[max(offset, 0) :].view(_TORCH_TYPES[stored_type(dtype)])
         return memory.data_ptr() + offset
 
     def upload(self, array: Array) -> DeviceTensor:

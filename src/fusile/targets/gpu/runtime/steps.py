@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from fusile.ir.formulas import compile_formulas
 from fusile.ir.module import Instruction
 from fusile.ops.cache import Append, CacheFull
+from fusile.ops.random import Random
 from fusile.runtime.schedule import Location
 from fusile.targets.gpu.kernels import writing
 from fusile.targets.gpu.planning.plans import rounded_up
@@ -24,6 +25,7 @@ class KernelRun:
         self.steps = steps
         self.problems = list(dict.fromkeys(step.problem for step in steps))
         self.lookups = [step for step in steps if step.problem.writer.checks_indices]
+        self.draws = {step: op for step in steps if isinstance(op := step.problem.op, Random)}
         varied = [problem for problem in self.problems if problem.symbols]
         self._extents = compile_formulas(list({size for problem in varied for size in problem.extents}))
         self._spans = compile_formulas(list({size for problem in varied for size in problem.spans}))

@@ -11,6 +11,7 @@ from fusile.ir.dtypes import INT64
 from fusile.ir.formulas import Formulas, compile_formulas
 from fusile.ir.module import Instruction
 from fusile.targets.gpu.kernels.faults import FAULTS
+from fusile.targets.gpu.kernels.random import KEY
 from fusile.targets.gpu.runtime.device import Memory
 from fusile.targets.gpu.runtime.lineup import Entry, Graph, Lineup
 from fusile.targets.gpu.runtime.steps import KernelRun
@@ -89,13 +90,17 @@ class Workspace:
         lineup, scratch, scratch_bytes = recent[key]
         for name, size in zip(scratch, scratch_bytes(sizes), strict=True):
             self.reserve(name, size)
+        if run.draws:
+            self.reserve(KEY, len(run.draws) * INT64.itemsize)
+            self.device.send([int(op.generator().integers(1 << 63)) for op in run.draws.values()], self.blocks[KEY])
         return lineup.prepared(sizes, self.locate)
 
     def _choose(self, run: KernelRun, sizes: Mapping[str, int]) -> _Choice:
         kernels, entries = self.tuner.kernels(run.problems, sizes), []
         for step in run.steps:
             kernel = kernels[step.problem]
-            scratch = ((name, step.faults * INT64.itemsize if name == FAULTS else 0) for name in kernel.scratch)
+            words = {FAULTS: step.faults, KEY: list(run.draws).index(step) if step in run.draws else 0}
+            scratch = ((name, words.get(name, 0) * INT64.itemsize) for name in kernel.scratch)
             entries.append(Entry(kernel, [*step.tensors, *scratch]))
         needs = list({need for kernel in kernels.values() for need in kernel.scratch.items() if need[0] != FAULTS})
         return _Choice(
