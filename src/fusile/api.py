@@ -3,12 +3,13 @@
 import copyreg
 import io
 import os
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from fusile.errors import FusileError
 from fusile.ir.control_op import ControlOp
@@ -23,7 +24,7 @@ from fusile.runtime.executable import Compiler, Executable, Recipe
 from fusile.runtime.narrowing import ShapeOptions, is_ranked, with_shapes
 from fusile.runtime.sources import OnnxSource, ProgramSource, Source, with_overridable
 from fusile.storage.archive import Archive
-from fusile.storage.disk_cache import cached_source
+from fusile.storage.disk_cache import cached_program, cached_source
 from fusile.storage.hub import is_remote, read_local
 from fusile.storage.saved import SavedSource, engine_bytes, is_saved, open_saved, save_engine
 from fusile.storage.store import Store
@@ -31,14 +32,16 @@ from fusile.targets import Options, SavesCode, Target, compile_module, find_targ
 
 if TYPE_CHECKING:
     import onnx
+    import torch
 
 OnnxModel: TypeAlias = "str | os.PathLike[str] | bytes | onnx.ModelProto"
+AnyModel: TypeAlias = "OnnxModel | Program | torch.export.ExportedProgram"
 
 MAX_THREADS = 1024
 
 
 def compile(
-    model: "OnnxModel | Program",
+    model: AnyModel,
     target: str = "cpu",
     *,
     threads: int | None = None,
@@ -53,8 +56,8 @@ def compile(
     """Compiles a model.
 
     Args:
-        model: The path or the bytes of an ONNX file, `hf://OWNER/REPO/FILE`, an `onnx.ModelProto`, or a `Program`. Of a
-            saved file, only the program is used.
+        model: The path or the bytes of an ONNX file, `hf://OWNER/REPO/FILE`, an `onnx.ModelProto`, a `Program`, or a
+            `torch.export.ExportedProgram` or the path of its .pt2 file. Of a saved file, only the program is used.
         target: "cpu", "gpu", or "ref" for NumPy.
         threads: How many threads a call may use. By default, one for each core that the process may run on.
         shapes: Fixes or bounds sizes, by a dimension's name (`{"batch": 1, "sequence": Dim(max=512)}`) or by an
@@ -124,9 +127,11 @@ def parse_onnx(
     return source.build(inputs, {}, None)
 
 
-def open_source(model: "OnnxModel | Program", outputs: Sequence[str] | None = None) -> Source:
+def open_source(model: AnyModel, outputs: Sequence[str] | None = None) -> Source:
     if isinstance(model, Program):
         return ProgramSource(model, outputs)
+    if _is_exported(model):
+        return ProgramSource(_imported(model), outputs)
     if is_remote(model):
         return read_local(model, partial(open_source, outputs=outputs))[1]
     if isinstance(model, str | os.PathLike) and is_saved(model):
@@ -134,10 +139,12 @@ def open_source(model: "OnnxModel | Program", outputs: Sequence[str] | None = No
     return _read(outputs, model, lambda path: None)
 
 
-def open_cached(model: "OnnxModel | Program", outputs: Sequence[str] | None = None) -> Source:
+def open_cached(model: AnyModel, outputs: Sequence[str] | None = None) -> Source:
     """`open_source`, by way of the disk cache. What `build_engine` compiles from the result is cached too."""
     if is_remote(model):
         return read_local(model, partial(open_cached, outputs=outputs))[1]
+    if _is_exported(model):
+        return cached_program(_imported(model), outputs)
     content: Path | bytes | None = None
     if isinstance(model, str | os.PathLike):
         content = None if is_saved(model) else Path(model)
@@ -153,7 +160,29 @@ def open_cached(model: "OnnxModel | Program", outputs: Sequence[str] | None = No
     return cached_source(content, outputs, partial(_read, outputs))
 
 
-def _read(outputs: Sequence[str] | None, model: object, opening: Callable[[Path], None]) -> OnnxSource:
+def is_pt2(model: object) -> bool:
+    return isinstance(model, str | os.PathLike) and Path(model).suffix == ".pt2"
+
+
+def _is_exported(model: object) -> bool:
+    """There is no such object until PyTorch has been imported."""
+    return "torch" in sys.modules and isinstance(model, sys.modules["torch"].export.ExportedProgram)
+
+
+def _imported(model: Any) -> Program:
+    try:
+        from fusile.frontends.torch.exported import import_exported, read_exported
+    except ModuleNotFoundError as missing:
+        raise FusileError(
+            f"A .pt2 file needs {missing.name}. Install it with: pip install 'fusile[torch]'"
+        ) from missing
+    return import_exported(model) if _is_exported(model) else read_exported(Path(model))
+
+
+def _read(outputs: Sequence[str] | None, model: object, opening: Callable[[Path], None]) -> OnnxSource | ProgramSource:
+    if is_pt2(model):
+        return ProgramSource(_imported(model), outputs)
+
     from fusile.frontends.onnx.importer import check_supported
     from fusile.frontends.onnx.reader import read_model
 

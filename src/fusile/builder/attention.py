@@ -70,7 +70,7 @@ def _grouped_product(rows: Value, shared: Value) -> Value:
     return result.reshape(batch, heads, *result.dims[3:])
 
 
-def scaled_scores(query: Value, key: Value, scale: float | None) -> Value:
+def scaled_scores(query: Value, key: Value, scale: Operand | None) -> Value:
     """In float32 at least. The queries take the scale, since they are few and a half-precision product may overflow."""
     wide = widened(query)
     scaled = wide * (1 / wide.like(query.dims[3]).sqrt() if scale is None else scale)
@@ -96,10 +96,10 @@ def masked(scores: Value, conditions: list[Value]) -> Value:
     return where(reduce(Value.__and__, conditions), scores, -math.inf) if conditions else scores
 
 
-def guarded_softmax(scores: Value) -> Value:
+def guarded_softmax(scores: Value, axis: int = 3) -> Value:
     """A row in which all is masked gives zeros. In any other, the largest score alone adds 1 to the sum."""
-    powers = (scores - scores.max(3).at_least(finite_range(scores.dtype)[0])).exp()
-    return powers / powers.sum(3).at_least(1)
+    powers = (scores - scores.max(axis).at_least(finite_range(scores.dtype)[0])).exp()
+    return powers / powers.sum(axis).at_least(1)
 
 
 def softmax_with_sink(scores: Value, sink: Value) -> Value:

@@ -1,11 +1,14 @@
 """Pooling."""
 
+import math
+
 from fusile.builder.precision import widened
 from fusile.builder.reductions import raised, root
-from fusile.builder.value import Value, constant, iota, where
+from fusile.builder.value import Value, constant, from_sizes, iota, where
 from fusile.builder.windows import Geometry
-from fusile.ir.dims import product
+from fusile.ir.dims import Size, exact_quotient, product
 from fusile.ir.dtypes import INT64
+from fusile.ir.shape import Dims
 from fusile.ops.window import MaxPool, SumPool
 
 
@@ -56,3 +59,34 @@ def global_max_pool(x: Value) -> Value:
 
 def global_lp_pool(x: Value, *, p: float = 2) -> Value:
     return root(raised(widened(x), p).sum(*range(2, x.rank)), p).astype(x.dtype)
+
+
+def adaptive_average_pool(x: Value, lengths: Dims) -> Value:
+    """Each spatial axis is divided into so many windows, which overlap where the division leaves a rest."""
+    if set(lengths) == {1}:
+        return global_average_pool(x)
+    y = widened(x)
+    for axis, length in enumerate(lengths, 2):
+        windows, counts = _adaptive_windows(y, axis, length, 0)
+        y = (windows.sum(axis + 1) / counts.astype(y.dtype)).squeeze(axis + 1)
+    return y.astype(x.dtype)
+
+
+def adaptive_max_pool(x: Value, lengths: Dims) -> Value:
+    if set(lengths) == {1}:
+        return global_max_pool(x)
+    for axis, length in enumerate(lengths, 2):
+        x = _adaptive_windows(x, axis, length, -math.inf)[0].max(axis + 1).squeeze(axis + 1)
+    return x
+
+
+def _adaptive_windows(x: Value, axis: int, length: Size, filler: float) -> tuple[Value, Value]:
+    """`x` with [windows, taps] in place of the axis, and the number of elements in each window."""
+    size, later = x.dims[axis], [1] * (x.rank - 1 - axis)
+    if (taps := exact_quotient(size, length)) is not None:
+        return x.reshape(*x.dims[:axis], length, taps, *x.dims[axis + 1 :]), from_sizes(taps)
+    windows = iota(length).unsqueeze(1)
+    starts, ends = windows * size / length, ((windows + 1) * size + (length - 1)) / length
+    places = starts + iota(size // length + 2)
+    inside = (places < ends).reshape(*places.dims, *later)
+    return where(inside, x.gather(places.at_most(size - 1), axis), filler), (ends - starts).reshape(length, 1, *later)

@@ -73,12 +73,14 @@ def scatter_nd(context: Context, data: Value, indices: Value, updates: Value, *,
     return scattered(data.unsqueeze(0), updates, [everything], reduction).squeeze(0)
 
 
-def scattered(data: Value, updates: Value, coordinates: Sequence[Value], reduction: str) -> Value:
+def scattered(
+    data: Value, updates: Value, coordinates: Sequence[Value], reduction: str, from_end: bool = True
+) -> Value:
     """`coordinates` has a tensor for each of the first axes of `data`."""
     if updates.dtype != data.dtype:
         raise FusileError(f"the updates must have the data's type, {data.dtype}, not {updates.dtype}")
     if reduction == "none":
-        return apply(Scatter(), data, updates, *coordinates)
+        return apply(Scatter(from_end=from_end), data, updates, *coordinates)
     if reduction == "mean":
         return _scattered_mean(data, updates, coordinates)
     if reduction not in COMBINATIONS:
@@ -86,7 +88,7 @@ def scattered(data: Value, updates: Value, coordinates: Sequence[Value], reducti
     if data.dtype == BOOL:
         reduction = {"add": "max", "mul": "min"}.get(reduction, reduction)
     wide = working_type(data.dtype)
-    return apply(Scatter(reduction), data.astype(wide), updates.astype(wide), *coordinates).astype(data.dtype)
+    return apply(Scatter(reduction, from_end), data.astype(wide), updates.astype(wide), *coordinates).astype(data.dtype)
 
 
 def _scattered_mean(data: Value, updates: Value, coordinates: Sequence[Value]) -> Value:

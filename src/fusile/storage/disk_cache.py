@@ -8,17 +8,23 @@ from __future__ import annotations
 
 import hashlib
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import xxhash
 
 from fusile.errors import FusileError
+from fusile.ir.builtins import Literal
+from fusile.ir.dtypes import UINT8, Array
 from fusile.ir.inputs import TensorInfo
+from fusile.ir.module import Module
+from fusile.ir.op import FACTORIES, ControlOp, Op
+from fusile.ir.program import Program
 from fusile.ops.custom import registered_names
 from fusile.progress import report
 from fusile.runtime.blocks import MAPPED_TABLE_BYTES
@@ -34,7 +40,7 @@ from fusile.storage.store import Store
 MAX_KEPT_VARIANTS = 4  # that calls have added: each rewrites the entry, and each start reads them all
 _SETTLED_NANOSECONDS = 3 * 10**9  # longer than the tick of any file system's clock
 
-Read = Callable[[Path | bytes, Callable[[Path], None]], OnnxSource]
+Read = Callable[[Path | bytes, Callable[[Path], None]], OnnxSource | ProgramSource]
 """Reads a model. Before it opens a file of external data, it calls its second argument with the path."""
 
 
@@ -100,10 +106,39 @@ def cached_source(model: Path | bytes, outputs: Sequence[str] | None, read: Read
         write_section(writer, "files", files)
         saved.write_source(writer, source, source.inputs)
 
-    if room < 0 or any(weight.nbytes >= MAPPED_TABLE_BYTES for weight in source.model.graph.weights.values()):
+    if room < 0 or not _is_storable(source, store):
         return source
     store.write(name, fill)
     return entry.open() or source
+
+
+def cached_program(program: Program, outputs: Sequence[str] | None = None) -> Source:
+    """`cached_source` for a program that an importer has made. It is recognized by its text and its literals."""
+    source = ProgramSource(program, outputs)
+    if (store := Store.of_user()) is None or not _is_storable(source, store):
+        return source
+    digests = [xxhash.xxh3_128_digest(np.ascontiguousarray(data).reshape(-1).view(UINT8).data) for data in _weights(source)]
+    return cached_source(b"".join([str(program).encode(), *digests]), outputs, lambda *_: source)
+
+
+def _weights(source: OnnxSource | ProgramSource) -> list[Array]:
+    if isinstance(source, OnnxSource):
+        return list(source.model.graph.weights.values())
+    return [op.data for op in _operators(source.main) if isinstance(op, Literal)]
+
+
+def _operators(module: Module) -> Iterator[Op]:
+    for at in module:
+        yield at.op
+        for body in at.op.modules if isinstance(at.op, ControlOp) else ():
+            yield from _operators(body)
+
+
+def _is_storable(source: OnnxSource | ProgramSource, store: Store) -> bool:
+    if isinstance(source, ProgramSource) and any(op.mnemonic not in FACTORIES for op in _operators(source.main)):
+        return False
+    sizes = [weight.nbytes for weight in _weights(source)]
+    return sum(sizes) <= store.limit // 2 and max(sizes, default=0) < MAPPED_TABLE_BYTES
 
 
 def _is_file(path: Path) -> bool:
@@ -116,7 +151,7 @@ def _is_file(path: Path) -> bool:
 class _Entry:
     store: Store
     name: str
-    read_again: Callable[[], OnnxSource] | None  # None for bytes, which are not kept
+    read_again: Callable[[], OnnxSource | ProgramSource] | None  # None for bytes, which are not kept
 
     def open(self) -> CachedSource | None:
         if archive := self.store.read(self.name):

@@ -1,0 +1,1 @@
+"""The importers of ATen's operators, a family to a file."""
