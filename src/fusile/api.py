@@ -131,7 +131,7 @@ def open_source(model: AnyModel, outputs: Sequence[str] | None = None) -> Source
     if isinstance(model, Program):
         return ProgramSource(model, outputs)
     if _is_exported(model):
-        return ProgramSource(_imported(model), outputs)
+        return ProgramSource(import_pytorch(model), outputs)
     if is_remote(model):
         return read_local(model, partial(open_source, outputs=outputs))[1]
     if isinstance(model, str | os.PathLike) and is_saved(model):
@@ -144,7 +144,7 @@ def open_cached(model: AnyModel, outputs: Sequence[str] | None = None) -> Source
     if is_remote(model):
         return read_local(model, partial(open_cached, outputs=outputs))[1]
     if _is_exported(model):
-        return cached_program(_imported(model), outputs)
+        return cached_program(import_pytorch(model), outputs)
     content: Path | bytes | None = None
     if isinstance(model, str | os.PathLike):
         content = None if is_saved(model) else Path(model)
@@ -169,7 +169,7 @@ def _is_exported(model: object) -> bool:
     return "torch" in sys.modules and isinstance(model, sys.modules["torch"].export.ExportedProgram)
 
 
-def _imported(model: Any) -> Program:
+def import_pytorch(model: Any) -> Program:
     try:
         from fusile.frontends.torch.exported import import_exported, read_exported
     except ModuleNotFoundError as missing:
@@ -181,7 +181,7 @@ def _imported(model: Any) -> Program:
 
 def _read(outputs: Sequence[str] | None, model: object, opening: Callable[[Path], None]) -> OnnxSource | ProgramSource:
     if is_pt2(model):
-        return ProgramSource(_imported(model), outputs)
+        return ProgramSource(import_pytorch(model), outputs)
 
     from fusile.frontends.onnx.importer import check_supported
     from fusile.frontends.onnx.reader import read_model

@@ -8,6 +8,7 @@ from typing import Any
 import click
 import numpy as np
 
+from fusile.api import is_pt2
 from fusile.cli.display import abridged, print_json, print_table, progress
 from fusile.cli.options import TENSOR_FILES, Job, OutputFile, json_option, takes_job
 from fusile.errors import FusileError, printable
@@ -120,6 +121,8 @@ def verify(job: Job, against: str | None, tolerance: float | None, bisect: bool,
         raise FusileError(f"--against takes ref, onnxruntime or a file of outputs, and {against!r} is none of them.")
     if against == "onnxruntime" and is_saved(job.path):
         raise FusileError("ONNX Runtime cannot read a saved file. Verify it against ref, or verify its ONNX model.")
+    if against == "onnxruntime" and is_pt2(job.path):
+        raise FusileError("ONNX Runtime cannot read a .pt2 file. Verify it against ref, or against a file of outputs.")
     feeds, engine = job.feeds, job.compile()
     results = {name: value for (name, _), value in zip(engine.outputs, engine.run(feeds), strict=True)}
     expected = _expected(job, against, engine.outputs)
@@ -171,12 +174,9 @@ def inspect(model: str, schedule: bool, target: str, shape: Sequence[str], as_js
     if schedule:
         _print_schedule(Job(model, target, shape=shape), as_json)
         return
-    from fusile.frontends.onnx.reader import read_model
-    from fusile.tools.summary import summarize, summarize_saved
+    from fusile.tools.summary import summarize_file
 
-    _, report = read_local(
-        model, lambda path: summarize_saved(open_saved(path)) if is_saved(path) else summarize(read_model(path))
-    )
+    _, report = read_local(model, summarize_file)
     if as_json:
         print_json(report)
         return

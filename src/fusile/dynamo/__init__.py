@@ -9,12 +9,14 @@ from typing import Any
 import torch
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.backends.debugging import boxed_nop
+from torch._guards import TracingContext
 from torch.fx import GraphModule
 from torch.utils._pytree import tree_leaves
 
 from fusile.dynamo.boundary import hand_over
 from fusile.errors import FusileError
 from fusile.frontends.torch.decompositions import decompositions, kept_whole
+from fusile.frontends.torch.site import traced
 from fusile.frontends.torch.tensors import Untranslatable
 from fusile.targets import Options
 
@@ -56,9 +58,16 @@ def _warn_of_gradients() -> None:
         )
 
 
+def _weights_of(graph: GraphModule) -> set[str]:
+    """The parameters and buffers that keep their sizes, and that the graph does not change."""
+    about, inputs = TracingContext.get().fw_metadata, graph.graph.find_nodes(op="placeholder")
+    steady = (inputs[at] for at in set(about.static_input_indices) - set(about.mutated_inp_runtime_indices))
+    return {node.name for node in steady if torch.is_tensor(traced(node)) and isinstance(traced(node).numel(), int)}
+
+
 def _compile(options: Options, graph: GraphModule, examples: Sequence[Any]) -> Callable[[list[Any]], Any]:
     try:
-        hand_over(graph, options)
+        hand_over(graph, options, _weights_of(graph))
     except Untranslatable as reason:
         _LOG.warning("A whole graph runs in PyTorch: %s.", reason)
 

@@ -6,14 +6,13 @@ memory, stay in PyTorch's graph. PyTorch itself has already taken care of inputs
 
 import operator
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-from torch._guards import TracingContext
 from torch.fx import GraphModule, Node
 
 from fusile.api import build_engine
@@ -29,8 +28,8 @@ from fusile.storage.disk_cache import cached_program
 from fusile.targets import Options, find_target
 
 
-def hand_over(module: GraphModule, options: Options) -> None:
-    """Puts one call of an engine in place of all that the graph computes."""
+def hand_over(module: GraphModule, options: Options, weights: Collection[str] = ()) -> None:
+    """Puts one call of an engine in place of all that the graph computes. `weights` names some of its inputs."""
     graph = module.graph
     placeholders = graph.find_nodes(op="placeholder")
     results, views = _divide(graph.output_node().all_input_nodes)
@@ -40,7 +39,7 @@ def hand_over(module: GraphModule, options: Options) -> None:
     inputs = [node for node in placeholders if node.name in program.main.parameters]
     device = _device_of(module)
     compile_with = partial(_engine, program, device, replace(options, offload_copy=device.type == "cpu"))
-    engines = Engines(compile_with, [node.name for node in inputs], _weights_among(placeholders))
+    engines = Engines(compile_with, [node.name for node in inputs], weights)
     finishers = [_finisher(traced(node)) for node in results]
 
     def run_engine(*arguments: Any) -> list[Any]:
@@ -88,14 +87,6 @@ def _device_of(module: GraphModule) -> torch.device:
     if len(devices) > 1 or any(device.type != "cuda" for device in devices):
         raise Untranslatable(f"Fusile runs on the CPU or on one CUDA device, not on {sorted(map(str, devices))}")
     return devices.pop() if devices else torch.device("cpu")
-
-
-def _weights_among(placeholders: Sequence[Node]) -> set[str]:
-    """The parameters and buffers that keep their sizes, and that the graph does not change."""
-    about = TracingContext.get().fw_metadata
-    steady = (placeholders[at] for at in set(about.static_input_indices) - set(about.mutated_inp_runtime_indices))
-    tensors = (node for node in steady if isinstance(traced(node), torch.Tensor))
-    return {node.name for node in tensors if isinstance(traced(node).numel(), int)}
 
 
 def _engine(program: Program, device: torch.device, options: Options, weights: dict[str, torch.Tensor]) -> Engine:

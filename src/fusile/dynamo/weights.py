@@ -4,7 +4,6 @@ Dynamo passes parameters and buffers as arguments, and shares a graph among all 
 weights folded and packed, so each call makes sure that they are still what they were.
 """
 
-import operator
 import threading
 import weakref
 from collections import Counter
@@ -13,46 +12,13 @@ from functools import partial
 from itertools import compress
 from typing import Any
 
-import numpy as np
 import torch
 
-from fusile.frontends.torch.tensors import is_dense, memory_order, to_array
+from fusile.dynamo.watch import Watch
 from fusile.runtime.engine import Engine
 
-_SAMPLED_BYTES = 64  # at each end of a weight, and in its middle
 _FEW_CALLS = 8
 _PATIENCE = 3  # a weight that has so often changed within a few calls becomes an ordinary input
-
-_version = operator.attrgetter("_version")
-
-
-class _Watch:
-    """Tells whether tensors have changed, without reading all of them.
-
-    PyTorch counts the changes of a tensor, but not those made through `.data` or NumPy, nor any under inference mode.
-    Samples of the contents show those, unless they are confined to a part.
-    """
-
-    def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
-        self._counted = [not tensor.is_inference() for tensor in tensors]
-        self._samples = [sample for tensor in tensors for sample in _samples(tensor)]
-        self._seen, self._contents = self._counts(tensors), b"".join(self._samples)
-
-    def _counts(self, tensors: Sequence[torch.Tensor]) -> tuple[list[int], list[int]]:
-        return list(map(torch.Tensor.data_ptr, tensors)), list(map(_version, compress(tensors, self._counted)))
-
-    def holds(self, tensors: Sequence[torch.Tensor]) -> bool:
-        """The addresses come first: only while they stay are the samples valid memory."""
-        return self._counts(tensors) == self._seen and b"".join(self._samples) == self._contents
-
-
-def _samples(tensor: torch.Tensor) -> list[memoryview]:
-    if not tensor.is_cpu or not is_dense(tensor):
-        return []
-    data = to_array(tensor).transpose(memory_order(tensor)).reshape(-1).view(np.uint8).data
-    if len(data) <= 3 * _SAMPLED_BYTES:
-        return [data]
-    return [data[start:][:_SAMPLED_BYTES] for start in (0, len(data) // 2, -_SAMPLED_BYTES)]
 
 
 class _Binding:
@@ -60,12 +26,11 @@ class _Binding:
 
     def __init__(self, engine: Engine, weights: Mapping[str, torch.Tensor], on_death: Callable[..., None]) -> None:
         self.engine, self.calls = engine, 0
-        self.watch = _Watch(list(weights.values()))
-        self._each = {name: _Watch([weight]) for name, weight in weights.items()}
+        self._names, self._watch = list(weights), Watch(list(weights.values()))
         self._references = [weakref.ref(weight, partial(on_death, name)) for name, weight in weights.items()]
 
     def changed(self, weights: Sequence[torch.Tensor]) -> list[str]:
-        return [name for (name, watch), x in zip(self._each.items(), weights, strict=True) if not watch.holds([x])]
+        return [self._names[at] for at in self._watch.changed(weights)]
 
 
 class Engines:
@@ -88,9 +53,10 @@ class Engines:
         with self._lock:
             weights = list(compress(arguments, self._is_weight))
             binding = self._bindings.get(key := tuple(map(id, weights)))
-            if binding is None or not binding.watch.holds(weights):
-                self._drop(key, binding.changed(weights) if binding else [])
-                binding = self._bind(arguments)
+            if binding and (culprits := binding.changed(weights)):
+                self._drop(key, culprits)
+                binding = None
+            binding = binding or self._bind(arguments)
             binding.calls += 1
             return binding.engine, self._feeds
 

@@ -3,13 +3,16 @@
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from pathlib import Path
 
+from fusile.api import import_pytorch, is_pt2
+from fusile.frontends.onnx.reader import read_model
 from fusile.frontends.onnx.graph import Model
 from fusile.frontends.onnx.importer import unsupported_operators
 from fusile.ir.builtins import Literal, Parameter, Return
 from fusile.ir.inputs import TensorInfo
-from fusile.runtime.sources import OnnxSource
-from fusile.storage.saved import SavedSource
+from fusile.runtime.sources import OnnxSource, ProgramSource
+from fusile.storage.saved import SavedSource, is_saved, open_saved
 
 
 @dataclass(frozen=True)
@@ -45,7 +48,18 @@ def summarize_saved(saved: SavedSource) -> Summary:
     inputs = _described(saved.inputs)
     if isinstance(source := saved.opened(), OnnxSource):
         return replace(summarize(source.model), inputs=inputs)
+    return replace(summarize_program(source), inputs=inputs)
+
+
+def summarize_program(source: ProgramSource) -> Summary:
     ops = [at.op for at in source.main]
     counts = Counter(op.name for op in ops if not isinstance(op, Literal | Parameter | Return))
     weight_bytes = sum(op.data.nbytes for op in ops if isinstance(op, Literal))
-    return Summary(inputs, _described(saved.outputs), {}, weight_bytes, dict(counts.most_common()), [])
+    inputs, outputs = _described(source.inputs), _described(source.outputs)
+    return Summary(inputs, outputs, {}, weight_bytes, dict(counts.most_common()), [])
+
+
+def summarize_file(path: Path) -> Summary:
+    if is_saved(path):
+        return summarize_saved(open_saved(path))
+    return summarize_program(ProgramSource(import_pytorch(path))) if is_pt2(path) else summarize(read_model(path))

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 from numbers import Real
 
-from fusile.api import OnnxModel, open_source
+from fusile.api import AnyModel, open_source
 from fusile.errors import FusileError
 from fusile.ir.guards import NeedsExample
 from fusile.ir.inputs import TensorInfo
@@ -24,7 +24,7 @@ from fusile.tools.quantize.samples import Data, Samples, checked_samples
 
 
 def quantize(
-    model: "OnnxModel | Program",
+    model: AnyModel,
     mode: str = "int8",
     *,
     calibration: Data | None = None,
