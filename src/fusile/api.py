@@ -182,6 +182,8 @@ def import_pytorch(model: Any) -> Program:
 def _read(outputs: Sequence[str] | None, model: object, opening: Callable[[Path], None]) -> OnnxSource | ProgramSource:
     if is_pt2(model):
         return ProgramSource(import_pytorch(model), outputs)
+    if "torch" in sys.modules and isinstance(model, sys.modules["torch"].nn.Module):
+        raise FusileError('Give a PyTorch module to torch.export.export first, or to torch.compile(backend="fusile").')
 
     from fusile.frontends.onnx.importer import check_supported
     from fusile.frontends.onnx.reader import read_model

@@ -5,7 +5,7 @@ import pytest
 from fusile import passes
 from fusile.passes.forget_buffers import forget_buffers
 from fusile.passes.fuse.choose_layouts import produce_transposed, slide_over_channels_last
-from fusile.passes.simplify import affine_rules, algebra_rules, view_rules
+from fusile.passes.simplify import affine_rules, algebra_rules, padding_rules, view_rules
 from fusile.targets.cpu.passes.pack_weights import pack_weights, widen_sums
 from tests.oracle import assert_same
 from tests.programs import WIDTHS, assert_leaves_alone, assert_rewrites, names, program, random_feeds
@@ -21,6 +21,10 @@ def scalar(value, dtype="f32"):
 
 def per_channel(a, b):
     return f"literal(f32[2, 1]({a}, {b}))"
+
+
+def border(value, *dims):
+    return f"broadcast({scalar(value)}, dims=[n, {', '.join(map(str, dims))}])"
 
 
 REWRITES = [
@@ -73,6 +77,18 @@ REWRITES = [
         f"add({CONV}, {per_channel(-2, 1)})",
     ),
     (affine_rules.fold_shift, f"sub({per_channel(3, 1)}, add({CONV}, {per_channel(1, 2)}))", None),
+    (
+        padding_rules.absorb_padding,
+        f"convolution(concat({border(0, 3, 1)}, x, {border(0, 3, 2)}, axis=2), {WEIGHTS}, pads=[3, 0], strides=[2])",
+        f"convolution(x, {WEIGHTS}, pads=[4, 2], strides=[2])",
+    ),
+    (padding_rules.absorb_padding, f"convolution(concat(x, {border(1, 3, 1)}, axis=2), {WEIGHTS})", None),
+    (padding_rules.absorb_padding, f"convolution(concat(x, {border(0, 3, 1)}, x, axis=2), {WEIGHTS})", None),
+    (
+        padding_rules.absorb_padding,
+        f"convolution(concat(x, {border(0, 1, 4)}, axis=1), literal(f32[1, 4, 1](1, 2, 3, 4)))",
+        None,
+    ),
     (passes.fold_constants, f"div({scalar(2**60 + 3, 'i64')}, {scalar(-2, 'i64')})", scalar(-(2**59) - 1, "i64")),
     (passes.fold_constants, f"exp(broadcast({scalar(1)}, dims=[300, 300]))", None),
     (passes.merge_common_subexpressions, "exp(y), exp(y), neg(y)", "\n e = exp(y)\n return e, e, neg(y)"),

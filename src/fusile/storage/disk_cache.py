@@ -23,7 +23,8 @@ from fusile.ir.builtins import Literal
 from fusile.ir.dtypes import UINT8, Array
 from fusile.ir.inputs import TensorInfo
 from fusile.ir.module import Module
-from fusile.ir.op import FACTORIES, ControlOp, Op
+from fusile.ir.control_op import ControlOp
+from fusile.ir.op import FACTORIES, Op
 from fusile.ir.program import Program
 from fusile.ops.custom import registered_names
 from fusile.progress import report

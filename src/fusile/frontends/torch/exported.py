@@ -41,4 +41,5 @@ def import_exported(exported: torch.export.ExportedProgram) -> Program:
     weights = {spec.arg.name: held[spec.target] for spec in signature.input_specs if spec.kind != InputKind.USER_INPUT}
     results = [node for node in graph.output_node().args[0] if isinstance(node, torch.fx.Node)]
     program = import_graph(graph, results, guarded=False)
-    return with_weights(program, {name: to_array(weights[name]) for name in weights.keys() & program.main.parameters})
+    needed = weights.keys() & program.main.parameters  # and copied, since their module may go on changing
+    return with_weights(program, {name: to_array(weights[name].detach().clone()) for name in needed})

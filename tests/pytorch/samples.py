@@ -1,0 +1,92 @@
+"""Running the samples of PyTorch's OpInfo database through the back end, without Dynamo, which would take longer."""
+
+import random
+import warnings
+from dataclasses import dataclass, field
+from unittest import mock
+
+import torch
+from functorch.compile import aot_function, make_boxed_func
+from torch.testing._internal.common_methods_invocations import op_db
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
+
+from fusile.dynamo import boundary
+from fusile.frontends.torch import importer
+from fusile.frontends.torch.decompositions import decompositions, kept_whole
+from fusile.frontends.torch.tensors import Untranslatable
+from fusile.targets import Options, find_target
+from tests.pytorch.eager import assert_close
+
+OPERATORS = {info.full_name: info for info in op_db}
+DECOMPOSITIONS = decompositions()
+
+
+@dataclass
+class Outcome:
+    traced: bool = False  # Dynamo leaves what PyTorch cannot trace to eager mode
+    operators: set = field(default_factory=set)  # of ATen, in the graph
+    left_to_pytorch: set = field(default_factory=set)
+    actual: list = field(default_factory=list)
+    expected: list = field(default_factory=list)
+
+
+def samples(name, dtype, count, seed=0):
+    info = OPERATORS[name]
+    if dtype not in info.supported_dtypes("cpu"):
+        return []
+    torch.manual_seed(seed)
+    with warnings.catch_warnings(action="ignore"):
+        found = list(info.sample_inputs("cpu", dtype))
+    random.Random(seed).shuffle(found)
+    return found[:count]
+
+
+def run(name, sample, target="ref", dynamic=False):
+    leaves, nesting = tree_flatten((sample.input, sample.args, sample.kwargs))
+    tensors, outcome = [leaf for leaf in leaves if torch.is_tensor(leaf)], Outcome()
+
+    def function(*given):
+        rest = iter(given)
+        first, args, kwargs = tree_unflatten([next(rest) if torch.is_tensor(x) else x for x in leaves], nesting)
+        return tree_leaves(OPERATORS[name].op(first, *args, **kwargs))
+
+    def compile_graph(graph, examples):
+        outcome.traced, outcome.operators = True, {node.target for node in graph.graph.nodes}
+        try:
+            boundary.hand_over(graph, Options(threads=1))
+        except Untranslatable:
+            outcome.left_to_pytorch.add("all")
+        return make_boxed_func(graph.forward)
+
+    def note(site, wanted, call_pytorch=importer.call_pytorch):
+        outcome.left_to_pytorch.add(str(site.node.target))
+        return call_pytorch(site, wanted)
+
+    with (
+        torch.no_grad(),
+        warnings.catch_warnings(action="ignore"),
+        mock.patch.object(boundary, "find_target", lambda _, options: find_target(target, options)),
+        mock.patch.object(importer, "call_pytorch", note),
+    ):
+        torch.manual_seed(0)
+        outcome.expected = function(*tree_map_only(torch.Tensor, torch.clone, tensors))
+        try:
+            with kept_whole():
+                compiled = aot_function(function, compile_graph, decompositions=DECOMPOSITIONS, dynamic=dynamic)
+                torch.manual_seed(0)
+                outcome.actual = compiled(*tree_map_only(torch.Tensor, torch.clone, tensors))
+        except Exception:
+            if outcome.traced:
+                raise
+    return outcome
+
+
+def checked(name, sample, target="ref", dynamic=False):
+    """`run`, which fails unless the results are eager's."""
+    outcome = run(name, sample, target, dynamic)
+    if outcome.traced and OPERATORS[name].has_nondeterministic_output | ("empty" in name):
+        assert [(x.shape, x.dtype) for x in outcome.actual] == [(x.shape, x.dtype) for x in outcome.expected]
+    elif outcome.traced:
+        half = any(x.dtype in (torch.float16, torch.bfloat16) for x in outcome.expected if torch.is_tensor(x))
+        assert_close(outcome.actual, outcome.expected, **({"rtol": 3e-2, "atol": 3e-2} if half else {}))
+    return outcome

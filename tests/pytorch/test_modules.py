@@ -1,0 +1,60 @@
+"""Whole modules: right, in one engine, and without a host step."""
+
+import pytest
+import torch
+import transformers
+from torch import nn
+
+from tests.pytorch.eager import assert_close, assert_like_eager, compiled
+
+SMALL = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4, "vocab_size": 99}
+
+
+def operators_of(engine):
+    return str(engine._variants.recent[0].executable.module)
+
+
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN, lambda *sizes, **rest: nn.RNN(*sizes, 2, "relu", False)])
+def test_recurrent_layers_stay_whole(kind, engines):
+    module = kind(5, 8, num_layers=2, bidirectional=True, batch_first=True)
+    ours = compiled(module, fullgraph=False)
+    for length in (3, 4, 30):
+        x = torch.randn(2, length, 5)
+        assert_close(ours(x), module(x))
+    assert [each.host_steps for each in engines] == [[], []]
+
+
+@pytest.mark.parametrize(
+    ("make", "dims"),
+    [
+        (lambda: nn.TransformerEncoderLayer(32, 4, 64, batch_first=True), [(2, 7, 32)]),
+        (lambda: nn.TransformerDecoderLayer(32, 4, 64), [(7, 2, 32), (5, 2, 32)]),
+        (lambda: nn.MultiheadAttention(32, 4, batch_first=True), [(2, 7, 32)] * 3),
+        (lambda: nn.Sequential(nn.ConvTranspose2d(4, 8, 3, 2), nn.GroupNorm(2, 8), nn.SiLU()), [(1, 4, 5, 5)]),
+        (lambda: nn.Sequential(nn.InstanceNorm2d(4), nn.Upsample(None, 1.5), nn.PixelShuffle(2)), [(2, 4, 6, 6)]),
+        (lambda: nn.utils.parametrizations.weight_norm(nn.Conv1d(4, 8, 3, padding="same")), [(2, 4, 9)]),
+        (lambda: nn.LSTMCell(5, 8), [(2, 5)]),
+        (lambda: nn.GRUCell(5, 8), [(2, 5)]),
+    ],
+)
+def test_layers(make, dims, engines):
+    assert_like_eager(make().eval(), *map(torch.randn, dims))
+    assert [each.host_steps for each in engines] == [[]]
+
+
+def test_an_encoder_has_fused_attention(engines):
+    module = transformers.BertModel(transformers.BertConfig(**SMALL)).eval()
+    assert_like_eager(module, torch.randint(99, (3, 12)), torch.ones(3, 12, dtype=torch.int64).tril(6))
+    [engine] = engines
+    assert engine.host_steps == [] and operators_of(engine).count("strip_attention") == 2
+
+
+def test_generate_does_not_compile_for_each_token(engines):
+    module = transformers.LlamaForCausalLM(transformers.LlamaConfig(**SMALL, num_key_value_heads=2)).eval()
+    prompts = [torch.randint(3, 99, (1, length)) for length in (5, 9, 14)]
+    settings = {"min_new_tokens": 20, "max_new_tokens": 20, "output_logits": True, "return_dict_in_generate": True}
+    expected = [module.generate(prompt, **settings).logits for prompt in prompts]
+    module.forward = compiled(module.forward)
+    assert_close([module.generate(prompt, **settings).logits for prompt in prompts], expected)
+    # Dynamo traces the prompt and the step with fixed sizes first, and then with symbols.
+    assert len(engines) <= 4 and all((each.variants, each.host_steps) == (1, []) for each in engines)
