@@ -8,7 +8,7 @@ VENV := .venv/.installed
 
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: test test-export test-gpu lint conformance demo docs bench
+.PHONY: test test-export test-gpu test-pytorch lint conformance demo docs bench
 
 test: $(VENV)
 	$(BIN)/pytest -n $(JOBS)
@@ -25,6 +25,11 @@ test-gpu: .venv/.installed-gpu
 		tests/passes/test_several_results.py
 	$(GPU_TESTS) tests/gpu/test_compilation.py
 
+WITH_TRANSFORMERS := PYTHONPATH=.venv/transformers
+
+test-pytorch: .venv/.installed-pytorch
+	$(WITH_TRANSFORMERS) $(BIN)/pytest -n $(JOBS) tests/pytorch
+
 lint: $(VENV)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -37,8 +42,9 @@ conformance: $(VENV)
 demo: $(VENV)
 	$(BIN)/python examples/rank_sentences.py
 
-docs: $(VENV)
+docs: .venv/.installed-pytorch
 	$(BIN)/python scripts/operator_table.py docs/operators.md
+	$(WITH_TRANSFORMERS) $(BIN)/python -m scripts.pytorch_table docs/pytorch-operators.md
 
 RACED := resnet50 mobilenet_v2 minilm bert_base vit_base whisper_encoder smollm2_decode piper_tts
 
@@ -55,13 +61,19 @@ bench: .venv-bench/.installed
 .venv-bench/.installed: pyproject.toml
 	$(PYTHON) -m venv --clear .venv-bench
 	$(BENCH) -m pip install --quiet torch==2.13.0
-	$(BENCH) -m pip install --quiet --editable . matplotlib onnx-ir onnxruntime onnxscript pillow scikit-image transformers
+	$(BENCH) -m pip install --quiet --editable . diffusers matplotlib onnx-ir onnxruntime onnxscript pillow scikit-image transformers
 	$(BENCH) -m pip install --quiet --no-deps openvino
 	touch $@
 
 .venv/.installed-gpu: $(VENV)
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check torch==2.13.0
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable '.[gpu]'
+	touch $@
+
+# In a folder of its own, for the sake of tokenizers again. PyTorch's OpInfo database imports expecttest.
+.venv/.installed-pytorch: .venv/.installed-gpu
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --no-compile --target .venv/transformers \
+		expecttest transformers
 	touch $@
 
 $(VENV): pyproject.toml

@@ -24,7 +24,7 @@ def _layouts(tensors):
 def assert_like_eager(function, *arguments, ours=None, **tolerances):
     """In the results, in what becomes of the arguments, and in the types, strides and aliases of both."""
     outcomes = []
-    for each in (ours or compiled(function), function):
+    for each in (compiled(function) if ours is None else ours, function):
         given = copy.deepcopy(arguments)
         torch.manual_seed(0)
         outcomes.append([x for x in tree_leaves((each(*given), given)) if isinstance(x, torch.Tensor | int | float)])

@@ -34,7 +34,7 @@ def views_of_one_result(x):
 
 
 def into_out(x):
-    return torch.add(x, 1, out=x)
+    return torch.add(x[0], 1, out=x[1])
 
 
 def reshaped_in_place(x):

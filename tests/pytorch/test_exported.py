@@ -155,6 +155,6 @@ def test_a_host_step_runs_but_cannot_be_saved(tmp_path):
     engine = fusile.compile(torch.export.export(Gamma(), (torch.rand(3), 2)))
     [y] = engine.run({"x": np.float32([1, 2, 3])})
     np.testing.assert_allclose(y, [2, 2, 2 + np.log(2)], 1e-6)
-    with pytest.raises(fusile.FusileError, match="pytorch"):
+    with pytest.raises(fusile.FusileError, match="Cannot save the operator TorchCall"):
         engine.save(tmp_path / "gamma.fusile")
     assert list(tmp_path.iterdir()) == []

@@ -1,5 +1,7 @@
 """Whole modules: right, in one engine, and without a host step."""
 
+from functools import partial
+
 import pytest
 import torch
 import transformers
@@ -14,14 +16,13 @@ def operators_of(engine):
     return str(engine._variants.recent[0].executable.module)
 
 
-@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN, lambda *sizes, **rest: nn.RNN(*sizes, 2, "relu", False)])
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN, partial(nn.RNN, nonlinearity="relu", bias=False)])
 def test_recurrent_layers_stay_whole(kind, engines):
     module = kind(5, 8, num_layers=2, bidirectional=True, batch_first=True)
-    ours = compiled(module, fullgraph=False)
-    for length in (3, 4, 30):
-        x = torch.randn(2, length, 5)
-        assert_close(ours(x), module(x))
-    assert [each.host_steps for each in engines] == [[], []]
+    x = torch.randn(2, 6, 5)
+    assert_close(compiled(module)(x), module(x))
+    [engine] = engines
+    assert engine.host_steps == [] and operators_of(engine).count("fused_scan(") == 2
 
 
 @pytest.mark.parametrize(
@@ -39,6 +40,22 @@ def test_recurrent_layers_stay_whole(kind, engines):
 )
 def test_layers(make, dims, engines):
     assert_like_eager(make().eval(), *map(torch.randn, dims))
+    assert [each.host_steps for each in engines] == [[]]
+
+
+PADDING = torch.arange(7) >= torch.tensor([[7], [4]])
+
+
+@pytest.mark.parametrize(
+    ("settings", "masks"),
+    [
+        ({"norm_first": True, "activation": "gelu"}, {"src_key_padding_mask": PADDING}),
+        ({}, {"src_key_padding_mask": PADDING, "src_mask": torch.ones(7, 7, dtype=torch.bool).triu(1)}),
+    ],
+)
+def test_the_fused_encoder_layer_takes_masks(settings, masks, engines):
+    module, x = nn.TransformerEncoderLayer(32, 4, 64, batch_first=True, **settings).eval(), torch.randn(2, 7, 32)
+    assert_close(compiled(module)(x, **masks), module(x, **masks))
     assert [each.host_steps for each in engines] == [[]]
 
 

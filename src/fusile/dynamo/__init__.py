@@ -24,6 +24,9 @@ _LOG = logging.getLogger("fusile")
 _OPTIONS = ("precision", "tune")
 _warned = False
 
+# Dynamo leaves recurrent layers to eager mode unless this is set, and a back end cannot set it for itself alone.
+torch._dynamo.config.allow_rnn = True
+
 
 def backend(
     graph: GraphModule, examples: Sequence[Any], mode: str | None = None, options: Mapping[str, Any] | None = None

@@ -70,7 +70,6 @@ class Watch:
     """It is given the same tensors each time, and does not keep them alive."""
 
     def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
-        self._counted = [not tensor.is_inference() for tensor in tensors]
         self._identities = list(map(_identity, tensors))
         self._look_closely(tensors)
 
@@ -85,11 +84,12 @@ class Watch:
         return [at for at in touched if _identity(tensors[at]) != self._identities[at]]
 
     def _glance(self, tensors: Sequence[torch.Tensor]) -> tuple[Any, ...]:
-        """Every call pays for this, so Python runs no line for each tensor."""
+        """Every call pays for this, so Python runs no line for each tensor. A seal makes the count needless."""
         versions = list(map(_version, compress(tensors, self._counted)))
         return _SEALS.latest, list(map(_is_sealed, tensors)), list(map(_address, tensors)), versions
 
     def _look_closely(self, tensors: Sequence[torch.Tensor]) -> None:
         self._signs = list(map(_signs, tensors))
+        self._counted = [not (_is_sealed(tensor) or tensor.is_inference()) for tensor in tensors]
         self._samples = [sample for tensor in tensors for sample in _samples(tensor)]
         self._glanced, self._sampled = self._glance(tensors), b"".join(self._samples)

@@ -11,18 +11,21 @@ from torch.export.exported_program import _override_composite_implicit_decomp
 
 from fusile.frontends.torch import importer  # noqa: F401 (loading it fills IMPORTERS)
 from fusile.frontends.torch.registry import IMPORTERS
+from fusile.frontends.torch.site import is_random
+from fusile.frontends.torch.spelled_out import SPELLED_OUT
 
 # PyTorch can take these apart too, although its table for Core ATen leaves them out.
 _FURTHER = """
-    _native_batch_norm_legit_functional _batch_norm_with_update_functional dist native_dropout
-    nansum hypot _cdist_forward _euclidean_dist im2col max_unpool2d
+    _native_batch_norm_legit_functional _batch_norm_with_update_functional dist nansum hypot _euclidean_dist im2col
+    max_unpool2d tril_indices triu_indices
 """
 
 
 def decompositions() -> dict[Any, Callable[..., Any]]:
+    """Random operators stay whole too, so that a seed gives the numbers that it gives in eager mode."""
     further = get_decompositions([getattr(torch.ops.aten, name) for name in _FURTHER.split()])
-    table = {**_core_aten_decompositions_post_autograd(), **further}
-    return {op: function for op, function in table.items() if op not in IMPORTERS}
+    table = {**_core_aten_decompositions_post_autograd(), **further, **SPELLED_OUT}
+    return {op: function for op, function in table.items() if op not in IMPORTERS and not is_random(op)}
 
 
 def kept_whole() -> AbstractContextManager[None]:

@@ -20,7 +20,7 @@ from fusile.errors import FusileError
 from fusile.frontends.torch import operators
 from fusile.frontends.torch.host_call import NUMBER_TYPES, call_pytorch
 from fusile.frontends.torch.registry import IMPORTERS
-from fusile.frontends.torch.site import Site, traced
+from fusile.frontends.torch.site import Site, is_random, traced
 from fusile.frontends.torch.symbols import SYMBOLIC, Symbols
 from fusile.frontends.torch.tensors import Untranslatable, element_type, memory_order, to_array
 from fusile.ir.builtins import Literal, Parameter
@@ -87,7 +87,7 @@ def _needed(graph: torch.fx.Graph, results: Sequence[Node]) -> set[Node]:
     for node in reversed(graph.nodes):
         if (
             node.target in _CHECKS
-            or torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+            or is_random(node.target)
             or (node.meta.get("unbacked_bindings") and node.target not in _NEEDLESS)
         ):
             needed.add(node)

@@ -25,6 +25,10 @@ def traced(argument: Any) -> Any:
     return argument.meta.get("val") if isinstance(argument, torch.fx.Node) else argument
 
 
+def is_random(op: Any) -> bool:
+    return torch.Tag.nondeterministic_seeded in getattr(op, "tags", ())
+
+
 def viewed(node: torch.fx.Node) -> torch.fx.Node | None:
     """The node whose memory this one's result shows, if any."""
     source = node.args[0] if node.target is operator.getitem else node
