@@ -1,5 +1,6 @@
 """Running the samples of PyTorch's OpInfo database through the back end, without Dynamo, which would take longer."""
 
+import copy
 import random
 import warnings
 from dataclasses import dataclass, field
@@ -8,17 +9,20 @@ from unittest import mock
 import torch
 from functorch.compile import aot_function, make_boxed_func
 from torch.testing._internal.common_methods_invocations import op_db
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from fusile.dynamo import boundary
 from fusile.frontends.torch import importer
 from fusile.frontends.torch.decompositions import decompositions, kept_whole
+from fusile.frontends.torch.site import operator_name
 from fusile.frontends.torch.tensors import Untranslatable
 from fusile.targets import Options, find_target
 from tests.pytorch.eager import assert_close
 
-OPERATORS = {info.full_name: info for info in op_db}
+OPERATORS = {info.full_name: info for info in op_db if not info.name.startswith("jiterator")}  # those need CUDA
 DECOMPOSITIONS = decompositions()
+SAMPLES = 3
+SEED = 42  # the entries of random operators set this one themselves
 
 
 @dataclass
@@ -30,14 +34,15 @@ class Outcome:
     expected: list = field(default_factory=list)
 
 
-def samples(name, dtype, count, seed=0):
+def samples(name, dtypes=(torch.float32, torch.int64), count=SAMPLES):
+    """A seeded choice, of the first type that the operator takes."""
     info = OPERATORS[name]
-    if dtype not in info.supported_dtypes("cpu"):
+    if not (usable := [dtype for dtype in dtypes if dtype in info.supported_dtypes("cpu")]):
         return []
-    torch.manual_seed(seed)
+    torch.manual_seed(0)
     with warnings.catch_warnings(action="ignore"):
-        found = list(info.sample_inputs("cpu", dtype))
-    random.Random(seed).shuffle(found)
+        found = list(info.sample_inputs("cpu", usable[0]))
+    random.Random(0).shuffle(found)
     return found[:count]
 
 
@@ -59,7 +64,7 @@ def run(name, sample, target="ref", dynamic=False):
         return make_boxed_func(graph.forward)
 
     def note(site, wanted, call_pytorch=importer.call_pytorch):
-        outcome.left_to_pytorch.add(str(site.node.target))
+        outcome.left_to_pytorch.add(operator_name(site.node))
         return call_pytorch(site, wanted)
 
     with (
@@ -68,13 +73,13 @@ def run(name, sample, target="ref", dynamic=False):
         mock.patch.object(boundary, "find_target", lambda _, options: find_target(target, options)),
         mock.patch.object(importer, "call_pytorch", note),
     ):
-        torch.manual_seed(0)
-        outcome.expected = function(*tree_map_only(torch.Tensor, torch.clone, tensors))
+        torch.manual_seed(SEED)
+        outcome.expected = function(*copy.deepcopy(tensors))
         try:
             with kept_whole():
                 compiled = aot_function(function, compile_graph, decompositions=DECOMPOSITIONS, dynamic=dynamic)
-                torch.manual_seed(0)
-                outcome.actual = compiled(*tree_map_only(torch.Tensor, torch.clone, tensors))
+                torch.manual_seed(SEED)
+                outcome.actual = compiled(*copy.deepcopy(tensors))
         except Exception:
             if outcome.traced:
                 raise
@@ -82,8 +87,9 @@ def run(name, sample, target="ref", dynamic=False):
 
 
 def checked(name, sample, target="ref", dynamic=False):
-    """`run`, which fails unless the results are eager's."""
+    """`run`, which fails unless the results are eager's. Sizes that depend on data can only be traced as symbols."""
     outcome = run(name, sample, target, dynamic)
+    outcome = outcome if outcome.traced or dynamic else run(name, sample, target, dynamic=True)
     if outcome.traced and OPERATORS[name].has_nondeterministic_output | ("empty" in name):
         assert [(x.shape, x.dtype) for x in outcome.actual] == [(x.shape, x.dtype) for x in outcome.expected]
     elif outcome.traced:

@@ -211,6 +211,13 @@ def test_a_missing_operator_is_a_host_step_that_the_log_names(engines, caplog):
     assert len(engine.host_steps) == 1 and "lgamma" in engine.host_steps[0]
 
 
+@pytest.mark.filterwarnings("error:.*not writable")
+def test_a_host_step_may_read_weights(engines):
+    module = nn.Linear(4, 4)
+    assert_like_eager(lambda x: torch.linalg.solve(module.weight, x.exp()), torch.randn(4, 6))
+    assert [shape.dims for _, shape in engines[0].inputs] == [(0,), (4, 6)]  # the first orders side effects
+
+
 @torch.library.custom_op("fusile_tests::twice", mutates_args=())
 def twice(x: torch.Tensor) -> torch.Tensor:
     return x * 2
@@ -237,6 +244,7 @@ HOSTED = {
     "random": lambda x: (torch.rand_like(x), functional.dropout(x + 1), torch.randn(3) + torch.randn(3)),
     "complex": lambda x: (torch.fft.rfft(x + 1) * 2j).abs(),
     "complex views": lambda x: torch.view_as_real(torch.view_as_complex(x.exp().view(4, 3, 2)).conj() * 2) + 1,
+    "a check": lambda x: torch.linalg.inv(x @ x.T + torch.eye(4)) * 2,
     "several results": lambda x: torch.linalg.qr(x.T + 1).R * 2,
     "a size from data": lambda x: torch.unique(x.round()) + 1,
     "a branch": lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x + 1,)) * 2,

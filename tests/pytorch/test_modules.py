@@ -8,6 +8,7 @@ import transformers
 from torch import nn
 
 from tests.pytorch.eager import assert_close, assert_like_eager, compiled
+from tests.test_docs import DOCS, blocks
 
 SMALL = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4, "vocab_size": 99}
 
@@ -75,3 +76,9 @@ def test_generate_does_not_compile_for_each_token(engines):
     assert_close([module.generate(prompt, **settings).logits for prompt in prompts], expected)
     # Dynamo traces the prompt and the step with fixed sizes first, and then with symbols.
     assert len(engines) <= 4 and all((each.variants, each.host_steps) == (1, []) for each in engines)
+
+
+def test_the_manuals_examples_run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    exec("\n".join(blocks(DOCS / "pytorch.md", "py")), scope := {})
+    assert_close(torch.from_numpy(scope["y"]), scope["module"](scope["x"][:3]))

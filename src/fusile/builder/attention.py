@@ -99,7 +99,7 @@ def masked(scores: Value, conditions: list[Value]) -> Value:
 def guarded_softmax(scores: Value, axis: int = 3) -> Value:
     """A row in which all is masked gives zeros. In any other, the largest score alone adds 1 to the sum."""
     powers = (scores - scores.max(axis).at_least(finite_range(scores.dtype)[0])).exp()
-    return powers / powers.sum(axis).at_least(1)
+    return powers * (1 / powers.sum(axis).at_least(1))
 
 
 def softmax_with_sink(scores: Value, sink: Value) -> Value:

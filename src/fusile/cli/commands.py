@@ -18,7 +18,7 @@ from fusile.ir.shape import Shape
 from fusile.runtime.narrowing import is_ranked, seen_in, with_shapes
 from fusile.runtime.schedule_text import format_schedule
 from fusile.storage.hub import read_local
-from fusile.storage.saved import is_saved, open_saved
+from fusile.storage.saved import is_saved
 from fusile.targets import Options, find_target
 from fusile.tools import explain as explaining
 from fusile.tools.bisect import first_wrong_node, first_wrong_step

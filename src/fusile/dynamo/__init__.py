@@ -64,7 +64,8 @@ def _warn_of_gradients() -> None:
 def _weights_of(graph: GraphModule) -> set[str]:
     """The parameters and buffers that keep their sizes, and that the graph does not change."""
     about, inputs = TracingContext.get().fw_metadata, graph.graph.find_nodes(op="placeholder")
-    steady = (inputs[at] for at in set(about.static_input_indices) - set(about.mutated_inp_runtime_indices))
+    changed = {len(about.tokens) + at for at in about.mutated_inp_runtime_indices}
+    steady = (inputs[at] for at in about.static_input_indices if at not in changed)
     return {node.name for node in steady if torch.is_tensor(traced(node)) and isinstance(traced(node).numel(), int)}
 
 

@@ -98,6 +98,8 @@ def _engine(program: Program, device: torch.device, options: Options, weights: d
 
 
 def _fed(argument: Any) -> Any:
+    if argument is None:  # stands for the empty tensor that keeps side effects in order
+        return np.empty(0, np.float32)
     if not isinstance(argument, torch.Tensor):
         return np.asarray(argument)
     return to_array(argument) if argument.is_cpu else argument

@@ -20,10 +20,10 @@ import xxhash
 
 from fusile.errors import FusileError
 from fusile.ir.builtins import Literal
+from fusile.ir.control_op import ControlOp
 from fusile.ir.dtypes import UINT8, Array
 from fusile.ir.inputs import TensorInfo
 from fusile.ir.module import Module
-from fusile.ir.control_op import ControlOp
 from fusile.ir.op import FACTORIES, Op
 from fusile.ir.program import Program
 from fusile.ops.custom import registered_names
@@ -118,7 +118,9 @@ def cached_program(program: Program, outputs: Sequence[str] | None = None) -> So
     source = ProgramSource(program, outputs)
     if (store := Store.of_user()) is None or not _is_storable(source, store):
         return source
-    digests = [xxhash.xxh3_128_digest(np.ascontiguousarray(data).reshape(-1).view(UINT8).data) for data in _weights(source)]
+    digests = [
+        xxhash.xxh3_128_digest(np.ascontiguousarray(data).reshape(-1).view(UINT8).data) for data in _weights(source)
+    ]
     return cached_source(b"".join([str(program).encode(), *digests]), outputs, lambda *_: source)
 
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from fusile.api import import_pytorch, is_pt2
-from fusile.frontends.onnx.reader import read_model
 from fusile.frontends.onnx.graph import Model
 from fusile.frontends.onnx.importer import unsupported_operators
+from fusile.frontends.onnx.reader import read_model
 from fusile.ir.builtins import Literal, Parameter, Return
 from fusile.ir.inputs import TensorInfo
 from fusile.runtime.sources import OnnxSource, ProgramSource

@@ -16,7 +16,7 @@ from fusile.frontends.torch.spelled_out import SPELLED_OUT
 
 # PyTorch can take these apart too, although its table for Core ATen leaves them out.
 _FURTHER = """
-    _native_batch_norm_legit_functional _batch_norm_with_update_functional dist nansum hypot _euclidean_dist im2col
+    _native_batch_norm_legit_functional _batch_norm_with_update_functional dist nansum _euclidean_dist im2col
     max_unpool2d tril_indices triu_indices
 """
 

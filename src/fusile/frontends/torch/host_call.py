@@ -30,7 +30,7 @@ class _Operand:
     def taken_from(self, arrays: Sequence[Array]) -> Any:
         if self.device is None:
             return arrays[self.place].item()
-        return to_tensor(np.array(arrays[self.place], order="C")).to(self.device)
+        return to_tensor(np.asarray(arrays[self.place], order="C")).to(self.device)
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -20,7 +20,7 @@ from fusile.errors import FusileError
 from fusile.frontends.torch import operators
 from fusile.frontends.torch.host_call import NUMBER_TYPES, call_pytorch
 from fusile.frontends.torch.registry import IMPORTERS
-from fusile.frontends.torch.site import Site, is_random, traced
+from fusile.frontends.torch.site import Site, is_random, operator_name, traced
 from fusile.frontends.torch.symbols import SYMBOLIC, Symbols
 from fusile.frontends.torch.tensors import Untranslatable, element_type, memory_order, to_array
 from fusile.ir.builtins import Literal, Parameter
@@ -110,7 +110,7 @@ class _Walk:
         self.values: dict[Node, Any] = {}
 
     def _site(self, node: Node) -> Site:
-        return Site(self.workspace, Origin(str(node.target), node.name), node.name, node, self.symbols, self.values)
+        return Site(self.workspace, Origin(operator_name(node), node.name), node.name, node, self.symbols, self.values)
 
     def add_input(self, node: Node, is_needed: bool) -> None:
         """One that is not needed may still give a symbol its value."""
@@ -150,7 +150,7 @@ class _Walk:
             except Untranslatable:
                 raise
             except FusileError as refusal:
-                _LOG.warning("%s runs in PyTorch, as a host step: %s.", node.target, refusal)
+                _LOG.warning("%s runs in PyTorch, as a host step: %s.", operator_name(node), refusal)
                 results = self._fitted(site, call_pytorch(site, wanted), wanted)
             self.values[node] = tree_unflatten(results, nesting)
             if isinstance(self.values[node], tuple):
@@ -181,7 +181,7 @@ class _Walk:
             if value is None or not wanted[at]:
                 continue
             if isinstance(example, SYMBOLIC):
-                self.symbols.learn_scalar(example, site.emit(value))
+                self.symbols.learn_scalar(example, site.emit(value.reshape()))
                 continue
             for size, actual in zip(example.shape, value.dims, strict=False):
                 self.symbols.learn_size(size, actual)

@@ -25,6 +25,11 @@ def traced(argument: Any) -> Any:
     return argument.meta.get("val") if isinstance(argument, torch.fx.Node) else argument
 
 
+def operator_name(node: torch.fx.Node) -> str:
+    """Tracing wraps an operator that has side effects, or that changes an operand, in another."""
+    return str(next((each for each in node.args if isinstance(each, torch._ops.OpOverload)), node.target))
+
+
 def is_random(op: Any) -> bool:
     return torch.Tag.nondeterministic_seeded in getattr(op, "tags", ())
 

@@ -69,11 +69,11 @@ def _encoder_layer(
         hidden = (functional.gelu if use_gelu else functional.relu)(functional.linear(x, up_weights, up_bias))
         return functional.linear(hidden, down_weights, down_bias)
 
-    for block, *affine in (attend, first_scale, first_shift), (feed_forward, second_scale, second_shift):
+    for block, scale, shift in (attend, first_scale, first_shift), (feed_forward, second_scale, second_shift):
         if norm_first:
-            x = x + block(functional.layer_norm(x, [width], *affine, epsilon))
+            x = x + block(functional.layer_norm(x, [width], scale, shift, epsilon))
         else:
-            x = functional.layer_norm(x + block(x), [width], *affine, epsilon)
+            x = functional.layer_norm(x + block(x), [width], scale, shift, epsilon)
     return x.contiguous()
 
 
@@ -86,10 +86,54 @@ def _distances_within(x: Tensor, p: float = 2) -> Tensor:
     return torch.linalg.vector_norm(x[first] - x[second], p, -1)
 
 
+def _masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Any:
+    if isinstance(count := source.numel(), int) and not count:
+        return NotImplemented
+    x, mask = torch.broadcast_tensors(x, mask)
+    places = (mask.flatten().cumsum(0) - 1).clamp(min=0).view(x.shape)
+    return torch.where(mask, source.flatten()[places], x).contiguous()
+
+
+def _search_sorted(
+    keys: Tensor,
+    x: Tensor,
+    *,
+    out_int32: bool = False,
+    right: bool = False,
+    side: str | None = None,
+    sorter: Tensor | None = None,
+) -> Any:
+    """A bisection, whose steps are unrolled. Each probes the key that PyTorch probes, so that NaNs fare alike."""
+    if not isinstance(length := keys.shape[-1], int):
+        return NotImplemented
+    keys = keys if sorter is None else keys.gather(-1, sorter)
+    low = torch.zeros(x.shape, dtype=torch.int64, device=x.device)
+    high = low + length
+    for _ in range(length.bit_length()):
+        middle = (low + high) >> 1
+        inside = middle.clamp(max=length - 1)
+        key = keys.gather(-1, inside) if keys.ndim > 1 else keys.index_select(0, inside.flatten()).view(x.shape)
+        beyond = key > x if right or side == "right" else key >= x
+        low, high = torch.where(beyond, low, (middle + 1).minimum(high)), torch.where(beyond, middle, high)
+    return low.int() if out_int32 else low
+
+
+def _bucketize(x: Tensor, boundaries: Tensor, **settings: bool) -> Any:
+    return _search_sorted(boundaries, x, **settings)  # type: ignore[arg-type]
+
+
+def _add_summed_products(c: Tensor, a: Tensor, b: Tensor, **factors: float) -> Tensor:
+    return torch.addmm(c, a.transpose(0, 1).flatten(1), b.flatten(0, 1), **factors)
+
+
 _aten = torch.ops.aten
 SPELLED_OUT: dict[Any, Callable[..., Any]] = {
     _aten._native_multi_head_attention.default: _multi_head_attention,
     _aten._transformer_encoder_layer_fwd.default: _encoder_layer,
     _aten._cdist_forward.default: _distances,
     _aten._pdist_forward.default: _distances_within,
+    _aten.masked_scatter.default: _masked_scatter,
+    _aten.searchsorted.Tensor: _search_sorted,
+    _aten.bucketize.Tensor: _bucketize,
+    _aten.addbmm.default: _add_summed_products,
 }

@@ -36,9 +36,11 @@ def to_array(tensor: torch.Tensor) -> Array:
 
 
 def to_tensor(array: Array) -> torch.Tensor:
+    """Weights are read-only, which DLPack can say and `from_numpy` warns of."""
+    share = torch.from_numpy if array.flags.writeable else torch.from_dlpack
     if stand_in := _STAND_INS.get(dtype := _THEIRS[array.dtype]):
-        return torch.from_numpy(array.view(_OURS[stand_in])).view(dtype)
-    return torch.from_numpy(array)
+        return share(array.view(_OURS[stand_in])).view(dtype)
+    return share(array)
 
 
 def memory_order(tensor: torch.Tensor) -> tuple[int, ...]:

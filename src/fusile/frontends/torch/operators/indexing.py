@@ -1,14 +1,18 @@
 """Reading and writing at places that tensors give. Only `index` and `index_put` let a place count from the end."""
 
-from fusile.builder import scatter, selection
-from fusile.builder.value import Value, apply, where
+import math
+
+from fusile.builder import reductions, scatter, selection
+from fusile.builder.precision import widened
+from fusile.builder.value import Value, apply, constant, where
 from fusile.errors import FusileError
 from fusile.frontends.torch.operators.shapes import with_axis
 from fusile.frontends.torch.registry import imports
 from fusile.frontends.torch.site import Number, Site, typed
 from fusile.ir.dims import Size
-from fusile.ir.dtypes import BOOL, UINT8
+from fusile.ir.dtypes import BOOL, INT64, UINT8
 from fusile.ir.shape import broadcast_dims
+from fusile.ops.cumulative import CumulativeSum
 from fusile.ops.scatter import Pick
 from fusile.ops.views import inverse_order
 
@@ -20,6 +24,31 @@ _COMBINATIONS = {"sum": "add", "add": "add", "prod": "mul", "multiply": "mul", "
 @imports("embedding")
 def embedding(table: Value, indices: Value) -> Value:
     return apply(Pick(from_end=False), table, indices)
+
+
+@imports("_embedding_bag", "_embedding_bag_forward_only")
+def embedding_bags(
+    site: Site,
+    table: Value,
+    indices: Value,
+    offsets: Value,
+    *,
+    mode: int,
+    per_sample_weights: Value | None,
+    padding_idx: int,
+) -> Value:
+    """The modes are sum, mean and maximum. Rows that do not count go to a spare bag at the end."""
+    [count], bags, rows = indices.dims, site.dims[0], widened(embedding(table, indices))
+    zero, one = constant(0, INT64), constant(1, INT64)
+    starts = scatter.scattered(zero.broadcast(count + 1), one.broadcast(*offsets.dims), [offsets], "add", False)
+    owners = reductions.cumulative(CumulativeSum, starts, 0).slice(0, 0, count) - 1
+    owners = where(indices.equals(padding_idx), bags, owners.at_most(bags))
+    sizes = scatter.scattered(zero.broadcast(bags + 1), one.broadcast(count), [owners], "add").unsqueeze(1)
+    if per_sample_weights:
+        rows *= widened(per_sample_weights).unsqueeze(1)
+    start, combination = (-math.inf, "max") if mode == 2 else (0, "add")
+    totals = scatter.scattered(rows.like(start).broadcast(bags + 1, table.dims[1]), rows, [owners], combination)
+    return where(sizes > 0, totals / sizes.astype(rows.dtype) if mode == 1 else totals, 0).slice(0, 0, bags)
 
 
 @imports("index_select")

@@ -22,7 +22,7 @@ def with_axis(x: Value) -> Value:
     return x if x.rank else x.reshape(1)
 
 
-@imports("view", "_unsafe_view", "unsqueeze", "squeeze", "squeeze.dim", "squeeze.dims")
+@imports("view", "view_copy", "_unsafe_view", "unsqueeze", "squeeze", "squeeze.dim", "squeeze.dims")
 def reshape(site: Site, x: Value) -> Value:
     return x.reshape(*site.dims)
 
@@ -32,7 +32,7 @@ def expand(site: Site, x: Value) -> Value:
     return x.broadcast(*site.dims)
 
 
-@imports("permute")
+@imports("permute", "permute_copy")
 def permute(x: Value, order: Ints) -> Value:
     return x.transpose(*order)
 
@@ -71,7 +71,7 @@ def split(site: Site, x: Value, *, dim: int) -> list[Value]:
     return indexing.split(x, dim, *site.translated(part.shape[dim] for part in traced(site.node)))
 
 
-@imports("unbind.int")
+@imports("unbind.int", "unbind_copy.int")
 def unbind(site: Site, x: Value, axis: int) -> list[Value]:
     return indexing.unstack(x, x.axis(axis), len(traced(site.node)))
 
