@@ -42,6 +42,10 @@ def whole(*dims, limit=5):
     return torch.randint(limit, dims)
 
 
+def first_of(function):
+    return lambda *arguments: function(*arguments)[0]
+
+
 def recurrent(layer, gates, x, states=1):
     parameters = [torch.randn(gates * 2, *columns) for columns in ([x.shape[2]], [2], [], [])]
     start = [torch.randn(1, x.shape[1], 2) for _ in range(states)]
@@ -62,14 +66,14 @@ CASES = {
     "_adaptive_avg_pool2d": lambda x: (aten._adaptive_avg_pool2d, x, [3, 2]),
     "_adaptive_avg_pool3d": lambda x: (aten._adaptive_avg_pool3d, x, [2, 3, 2]),
     "_batch_norm_no_update": lambda x: (
-        lambda *given: aten._batch_norm_no_update(*given)[0],
+        first_of(aten._batch_norm_no_update),
         x,
         *torch.rand(4, 3),
         0.1,
         0.01,
     ),
     "_embedding_bag": lambda x: (
-        lambda *given: aten._embedding_bag(*given)[0],
+        first_of(aten._embedding_bag),
         x[0, 0],
         whole(7, limit=4),
         whole(1, limit=1),
@@ -98,7 +102,7 @@ CASES = {
     "rnn_tanh.input": lambda x: recurrent(torch.rnn_tanh, 1, x[0]),
     "scatter.value": lambda x: (torch.scatter, x, 3, whole(2, 2, 2, 2), 7.0),
     "scatter.value_reduce": lambda x: (partial(torch.scatter, reduce="add"), x, 3, whole(2, 2, 2, 2), 7.0),
-    "view.dtype": lambda x: (torch.Tensor.view, x, torch.int32),
+    "view.dtype": lambda x: (lambda x: x.view(torch.int32) + 1, x),
     "prims.convert_element_type": lambda x: (torch.ops.prims.convert_element_type, x, torch.float64),
 }
 
