@@ -223,6 +223,14 @@ def twice(x: torch.Tensor) -> torch.Tensor:
     return x * 2
 
 
+@torch.library.custom_op("fusile_tests::strides", mutates_args=())
+def strides(x: torch.Tensor) -> torch.Tensor:
+    return torch.tensor(x.stride())
+
+
+strides.register_fake(lambda x: torch.empty(x.ndim, dtype=torch.int64))
+
+
 @torch.library.custom_op("fusile_tests::count_up", mutates_args=["x"])
 def count_up(x: torch.Tensor) -> None:
     x.add_(1)
@@ -240,6 +248,7 @@ def counts_up(x):
 
 HOSTED = {
     "custom": lambda x: twice(x + 1) + 1,
+    "a layout": lambda x: strides(x.view(2, 2, 6).permute(2, 0, 1) + 1),
     "custom, in place": counts_up,
     "random": lambda x: (torch.rand_like(x), functional.dropout(x + 1), torch.randn(3) + torch.randn(3)),
     "complex": lambda x: (torch.fft.rfft(x + 1) * 2j).abs(),

@@ -110,6 +110,7 @@ def test_an_exported_program_is_cached(exported, tmp_path, monkeypatch, compilat
         "explain",
         "compile -o tagger.fusile",
         "quantize --mode int8-weights",
+        "export -o tagger",
     ],
 )
 def test_commands_take_the_file(line, file, tmp_path, monkeypatch):

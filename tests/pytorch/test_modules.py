@@ -24,6 +24,7 @@ def test_recurrent_layers_stay_whole(kind, engines):
     assert_close(compiled(module)(x), module(x))
     [engine] = engines
     assert engine.host_steps == [] and operators_of(engine).count("fused_scan(") == 2
+    assert "direct_matmul" not in operators_of(engine)  # the recurrent weights are packed
 
 
 @pytest.mark.parametrize(
@@ -58,6 +59,12 @@ def test_the_fused_encoder_layer_takes_masks(settings, masks, engines):
     module, x = nn.TransformerEncoderLayer(32, 4, 64, batch_first=True, **settings).eval(), torch.randn(2, 7, 32)
     assert_close(compiled(module)(x, **masks), module(x, **masks))
     assert [each.host_steps for each in engines] == [[]]
+
+
+def test_a_flattened_product_keeps_its_epilogue(engines):
+    layer = transformers.Conv1D(8, 8)
+    assert_like_eager(lambda x: layer(x) * x, torch.randn(2, 5, 8))
+    assert [operators_of(each).count("lowered.") for each in engines] == [1]
 
 
 def test_an_encoder_has_fused_attention(engines):

@@ -10,7 +10,7 @@ from fusile.builder.context import Context
 from fusile.builder.value import Value, from_sizes
 from fusile.errors import FusileError
 from fusile.ir.dims import Dim, Symbol, symbols
-from fusile.ir.module import Instruction, Module, ancestors
+from fusile.ir.module import Module, copy_of_constant
 from fusile.ir.shape import CompoundShape, Shape
 
 MAX_UNROLLED = 256  # steps
@@ -51,14 +51,10 @@ class Subgraph(Generic[Inner]):
         """`outer`, as the body sees it. Constants move in, so that the body's kernels can pack their weights."""
         if outer.symbolic is not None:
             return from_sizes(outer.symbolic, outer.dtype)
-        needed = ancestors(outer.instruction)
-        if not all(at.op.pure and not at.op.symbols for at in needed):
-            self.captures.append(outer)
-            return self._parameter(outer.shape)
-        clones: dict[Instruction, Instruction] = {}
-        for at in needed:
-            clones[at] = at.reading(*(clones[operand] for operand in at.inputs))
-        return Value(clones[outer.instruction])
+        if clone := copy_of_constant(outer.instruction):
+            return Value(clone)
+        self.captures.append(outer)
+        return self._parameter(outer.shape)
 
     def finish(self, results: Iterable[Value]) -> list[Shape]:
         """Returns the results' shapes as seen from outside: unnamed where a size is known only within the body."""

@@ -23,7 +23,6 @@ from fusile.frontends.torch.tensors import Untranslatable, is_dense, memory_orde
 from fusile.ir.program import Program
 from fusile.ops.views import inverse_order
 from fusile.runtime.engine import Engine
-from fusile.runtime.sources import ProgramSource
 from fusile.storage.disk_cache import cached_program
 from fusile.targets import Options, find_target
 
@@ -91,10 +90,8 @@ def _device_of(module: GraphModule) -> torch.device:
 
 def _engine(program: Program, device: torch.device, options: Options, weights: dict[str, torch.Tensor]) -> Engine:
     program = with_weights(program, {name: to_array(tensor) for name, tensor in weights.items()})
-    if device.type == "cpu":
-        return build_engine(cached_program(program), find_target("cpu", options))
-    with torch.cuda.device(device):
-        return build_engine(ProgramSource(program), find_target("gpu", options))
+    with torch.cuda.device(device.index if device.type == "cuda" else -1):  # a negative index selects nothing
+        return build_engine(cached_program(program), find_target("cpu" if device.type == "cpu" else "gpu", options))
 
 
 def _fed(argument: Any) -> Any:

@@ -307,3 +307,14 @@ def _link(instruction: Instruction, before: Instruction) -> None:
 
 def _unlink(instruction: Instruction) -> None:
     instruction._previous._next, instruction._next._previous = instruction._next, instruction._previous
+
+
+def copy_of_constant(root: Instruction) -> Instruction | None:
+    """`root` and all that it reads, ready for another module; None if it depends on more than literals."""
+    needed = ancestors(root)
+    if not all(at.op.pure and not at.op.symbols for at in needed):
+        return None
+    clones: dict[Instruction, Instruction] = {}
+    for at in needed:
+        clones[at] = at.reading(*(clones[operand] for operand in at.inputs))
+    return clones[root]

@@ -13,11 +13,12 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 from fusile.builder.value import Value, from_sizes
 from fusile.errors import FusileError
 from fusile.frontends.torch.site import Site, traced
-from fusile.frontends.torch.tensors import element_type, to_array, to_tensor
+from fusile.frontends.torch.tensors import element_type, memory_order, to_array, to_tensor
 from fusile.ir.dims import Dim, Expr
 from fusile.ir.dtypes import BOOL, FLOAT64, INT64, Array
 from fusile.ir.shape import Shape, TupleShape
 from fusile.ops.declared import Declared
+from fusile.ops.views import inverse_order
 
 NUMBER_TYPES = {torch.SymInt: INT64, torch.SymFloat: FLOAT64, torch.SymBool: BOOL}
 
@@ -25,12 +26,13 @@ NUMBER_TYPES = {torch.SymInt: INT64, torch.SymFloat: FLOAT64, torch.SymBool: BOO
 @dataclass(frozen=True)
 class _Operand:
     place: int
-    device: torch.device | None  # None for a Python number
+    device: torch.device | None = None  # None for a Python number
+    order: tuple[int, ...] = ()  # of the array's axes, so that PyTorch gets the layout that it would have in eager mode
 
     def taken_from(self, arrays: Sequence[Array]) -> Any:
         if self.device is None:
             return arrays[self.place].item()
-        return to_tensor(np.asarray(arrays[self.place], order="C")).to(self.device)
+        return to_tensor(np.asarray(arrays[self.place], order="C")).to(self.device).permute(inverse_order(self.order))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -73,8 +75,12 @@ def call_pytorch(site: Site, wanted: Sequence[bool]) -> list[Value | None]:
     def operand(value: Any, example: Any) -> Any:
         if not isinstance(value, Value | Expr):
             return value
-        operands.append(value if isinstance(value, Value) else from_sizes(value))
-        return _Operand(len(operands) - 1, example.device if isinstance(example, torch.Tensor) else None)
+        value = value if isinstance(value, Value) else from_sizes(value)
+        if not isinstance(example, torch.Tensor):
+            operands.append(value)
+            return _Operand(len(operands) - 1)
+        operands.append(value.transpose(*(order := memory_order(example))))
+        return _Operand(len(operands) - 1, example.device, order)
 
     def argument(node: torch.fx.Node) -> Any:
         value = site.argument(node)

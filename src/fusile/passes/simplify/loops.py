@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import TypeVar
 
 from fusile.ir.builtins import Element, Literal, Parameter
-from fusile.ir.module import Instruction, Module
+from fusile.ir.module import Instruction, Module, copy_of_constant
 from fusile.ir.shape import TupleShape
 from fusile.ops.control import Iteration, Loop, Scan
 from fusile.ops.indexing import Concat, Iota
@@ -28,7 +28,8 @@ def hoist_invariants(module: Module) -> None:
     for at in module:
         if isinstance(at.op, Iteration) and _is_regular(at):
             hoist_invariants(body := at.op.body.copy())
-            _hoist(module, _capture_passed_on(module, at, body), known)
+            _take_in_constants(module, loop := _capture_passed_on(module, at, body))
+            _hoist(module, loop, known)
         known |= {dim.name for dim in at.op.binds}
 
 
@@ -85,14 +86,38 @@ def _moved_last(items: Sequence[T], places: Sequence[int]) -> list[T]:
     return [*(item for place, item in enumerate(items) if place not in places), *(items[place] for place in places)]
 
 
-def _hoist(module: Module, at: Instruction, known: set[str]) -> None:
-    """Constants stay in the body, whose kernels pack them; so do views, which cost nothing."""
+def _captured(at: Instruction) -> dict[Instruction, Instruction]:
+    """The body's parameters that stay the same, and the operands that they stand for."""
     op = at.op
     assert isinstance(op, Iteration)
-    body, varying = op.body, _controls(op) + op.carried + (op.scanned if isinstance(op, Scan) else 0)
-    captured = list(body.parameters.values())[varying:]
-    pairs = zip(captured, at.inputs[len(at.inputs) - len(captured) :], strict=True)
-    outside = {inner: outer for inner, outer in pairs if inner.shape.as_standard() == outer.shape.as_standard()}
+    varying = _controls(op) + op.carried + (op.scanned if isinstance(op, Scan) else 0)
+    captured = list(op.body.parameters.values())[varying:]
+    return dict(zip(captured, at.inputs[len(at.inputs) - len(captured) :], strict=True))
+
+
+def _is_alike(inner: Instruction, outer: Instruction) -> bool:
+    return inner.shape.as_standard() == outer.shape.as_standard()
+
+
+def _take_in_constants(module: Module, at: Instruction) -> None:
+    """An importer does the same, but weights may become literals only after it."""
+    assert isinstance(at.op, Iteration)
+    body, captured = at.op.body, _captured(at)
+    operands = list(at.inputs[: len(at.inputs) - len(captured)])
+    for inner, outer in captured.items():
+        if inner.shape.is_numeric and _is_alike(inner, outer) and (constant := copy_of_constant(outer)):
+            body.substitute(inner, constant)
+            body.parameters = {name: other for name, other in body.parameters.items() if other is not inner}
+            body.remove(inner)
+        else:
+            operands.append(outer)
+    module.set_inputs(at, operands)
+
+
+def _hoist(module: Module, at: Instruction, known: set[str]) -> None:
+    """Constants stay in the body, whose kernels pack them; so do views, which cost nothing."""
+    assert isinstance(at.op, Iteration)
+    body, outside = at.op.body, {inner: outer for inner, outer in _captured(at).items() if _is_alike(inner, outer)}
     variable = set(outside)
     for inner in body:
         if _can_leave(inner, module, known) and all(x in outside for x in inner.inputs):

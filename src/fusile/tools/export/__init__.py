@@ -9,7 +9,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import BinaryIO
 
-from fusile.api import OnnxModel, open_source
+from fusile.api import AnyModel, open_source
 from fusile.errors import FusileError
 from fusile.ir.guards import NeedsExample
 from fusile.ir.inputs import TensorInfo
@@ -35,7 +35,7 @@ from fusile.tools.export.zig import ZigFailure, run_zig
 
 
 def export(
-    model: "OnnxModel | Program | Engine",
+    model: "AnyModel | Engine",
     path: str | os.PathLike[str],
     *,
     cpu: str | None = None,
@@ -79,9 +79,7 @@ def export(
         return _write_all(Path(path).parent, writers)
 
 
-def _program(
-    model: "OnnxModel | Program | Engine", shapes: ShapeOptions, outputs: Sequence[str] | None
-) -> tuple[Program, Recipe]:
+def _program(model: "AnyModel | Engine", shapes: ShapeOptions, outputs: Sequence[str] | None) -> tuple[Program, Recipe]:
     if isinstance(model, Engine):
         if outputs is not None:
             raise FusileError("An engine's outputs were chosen when it was compiled; export its model instead.")

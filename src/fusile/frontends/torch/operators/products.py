@@ -7,6 +7,8 @@ from fusile.frontends.torch.registry import imports
 from fusile.frontends.torch.site import Number, Site, typed
 from fusile.ir.dims import product
 from fusile.ir.dtypes import BOOL, working_type
+from fusile.ir.module import Instruction
+from fusile.ops.views import Reshape
 
 
 @imports("matmul", "mm", "bmm", "mv", "dot")
@@ -16,6 +18,10 @@ def matmul(a: Value, b: Value) -> Value:
 
 @imports("addmm", "baddbmm", "addmv")
 def add_product(site: Site, c: Value, a: Value, b: Value, *, beta: float, alpha: float) -> Value:
+    """A layer that flattens its input first gets it back as it was, so that no reshape parts it from what follows."""
+    match a.instruction:
+        case Instruction(Reshape(), [rows]) if rows.dims[-1:] == a.dims[-1:] and (a.rank, b.rank, c.rank) == (2, 2, 1):
+            a = Value(rows)
     return linear.scaled_product(site, a, b, c, alpha, beta)
 
 
