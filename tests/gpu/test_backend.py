@@ -17,7 +17,7 @@ def _on_the_device(place, monkeypatch):
     torch.compiler.reset()
     if place == "cpu":
         monkeypatch.setattr(
-            boundary, "find_target", lambda _, old: find_target("gpu", replace(old, offload_copy=False))
+            boundary, "find_target", lambda _, o: find_target("gpu", replace(o, offload_copy=False))
         )
         monkeypatch.setattr(boundary, "_fed", lambda argument: argument)
 
