@@ -70,7 +70,7 @@ class SavedSource:
         with archive.parsing():
             signature = read_section(archive, "signature")
             self.inputs, self.outputs = _tensors(signature["inputs"]), _tensors(signature["outputs"])
-            self.outline: Model | None = signature["outline"]
+            self.outline = _outline(signature["outline"])
         self.trusts_names = self.outline is None
         if outputs is not None:
             self.outputs = self.opened().outputs
@@ -107,6 +107,15 @@ def _tensors(signature: Any) -> list[TensorInfo]:
     if not all(isinstance(name, str) and isinstance(shape, Shape) for name, shape in signature):
         raise TypeError("a signature consists of names and shapes")
     return list(map(TensorInfo._make, signature))
+
+
+def _outline(record: Any) -> Model | None:
+    if record is None:
+        return None
+    if not isinstance(record, Model):
+        raise TypeError("an outline is a model")
+    _tensors([*record.graph.inputs, *record.graph.outputs, *record.overridable])
+    return record
 
 
 def save_engine(path: str | os.PathLike[str], engine: Snapshot) -> None:
