@@ -8,7 +8,8 @@ VENV := .venv/.installed
 
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: test test-export test-gpu test-pytorch lint conformance demo docs bench
+.PHONY: test test-applications test-export test-floors test-gpu test-pytorch
+.PHONY: lint conformance demo docs bench bench-applications
 
 test: $(VENV)
 	$(BIN)/pytest -n $(JOBS)
@@ -29,6 +30,23 @@ WITH_TRANSFORMERS := PYTHONPATH=.venv/transformers
 
 test-pytorch: .venv/.installed-pytorch
 	$(WITH_TRANSFORMERS) $(BIN)/pytest -n $(JOBS) tests/pytorch
+
+# What leans on a library, with the oldest releases that pyproject.toml allows.
+# The tests that are left out need operators which only newer onnx packages define.
+test-floors: .venv-floors/.installed
+	.venv-floors/bin/pytest -n $(JOBS) -k "not block_format and not packed_codes" tests/compat/test_onnxruntime.py \
+		$(patsubst %,tests/onnx_import/test_%.py,files functions quantization strings) \
+		$(patsubst %,tests/test_%.py,cli engine explain_page networks progress quantize_images saving tensor_files)
+
+# Without bytecode, each process would spend longer on importing transformers than on its model.
+APPLICATIONS := env -u PYTHONDONTWRITEBYTECODE ZOO=$(ZOO) .venv-applications/bin/python
+
+# Downloads its models, and keeps their exports in $(ZOO)/applications.
+test-applications: .venv-applications/.installed
+	$(APPLICATIONS) -m pytest -n $(JOBS) --dist loadgroup tests/applications
+
+bench-applications: .venv-applications/.installed
+	$(APPLICATIONS) benchmarks/applications.py $(ZOO)/applications
 
 lint: $(VENV)
 	$(BIN)/ruff check .
@@ -63,6 +81,20 @@ bench: .venv-bench/.installed
 	$(BENCH) -m pip install --quiet torch==2.13.0
 	$(BENCH) -m pip install --quiet --editable . diffusers matplotlib onnx-ir onnxruntime onnxscript pillow scikit-image transformers
 	$(BENCH) -m pip install --quiet --no-deps openvino
+	touch $@
+
+.venv-applications/.installed: pyproject.toml
+	$(PYTHON) -m venv --clear $(@D)
+	$(@D)/bin/python -m pip install --quiet --no-compile torch==2.13.0
+	$(@D)/bin/python -m pip install --quiet --no-compile --editable . optimum-onnx sentence-transformers \
+		fastembed magika onnxruntime piper-tts rapidocr pytest pytest-xdist
+	touch $@
+
+.venv-floors/.installed: pyproject.toml
+	$(PYTHON) -m venv --clear $(@D)
+	$(PYTHON) -c 'import tomllib; [print(each.replace(">=", "==")) for each in \
+		tomllib.load(open("pyproject.toml", "rb"))["project"]["dependencies"]]' > $(@D)/floors.txt
+	$(@D)/bin/python -m pip install --quiet --constraint $(@D)/floors.txt --editable . onnxruntime pytest pytest-xdist
 	touch $@
 
 .venv/.installed-gpu: $(VENV)

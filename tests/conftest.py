@@ -22,7 +22,9 @@ def on_gpu(config):
 
 def pytest_ignore_collect(collection_path, config):
     suite = config.getoption("--suite-target")
-    return (collection_path.name in ("gpu", "export", "pytorch") and collection_path.name != suite) or None
+    return (
+        collection_path.name in ("applications", "export", "gpu", "pytorch") and collection_path.name != suite
+    ) or None
 
 
 def pytest_generate_tests(metafunc):

@@ -16,9 +16,7 @@ def _on_the_device(place, monkeypatch):
     """Under the interpreter, PyTorch calls the device's memory the CPU's."""
     torch.compiler.reset()
     if place == "cpu":
-        monkeypatch.setattr(
-            boundary, "find_target", lambda _, o: find_target("gpu", replace(o, offload_copy=False))
-        )
+        monkeypatch.setattr(boundary, "find_target", lambda _, o: find_target("gpu", replace(o, offload_copy=False)))
         monkeypatch.setattr(boundary, "_fed", lambda argument: argument)
 
 

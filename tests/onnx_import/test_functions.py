@@ -1,6 +1,7 @@
 """Model-local functions."""
 
 import numpy as np
+import onnx
 import pytest
 
 import fusile
@@ -78,3 +79,12 @@ def test_a_function_has_its_own_opset(target):
 def test_bad_functions(functions, message):
     with pytest.raises(fusile.FusileError, match=message):
         fusile.parse_onnx(with_functions("y = local.F(x)", *functions))
+
+
+def test_an_old_onnx_package_lends_no_outdated_body(monkeypatch):
+    """HammingWindow changed in opset 29."""
+    monkeypatch.setattr(onnx.defs, "onnx_opset_version", lambda: 24)
+    text = "g () => (y) { n = Constant <value_int = 4> ()  y = HammingWindow(n) }"
+    assert fusile.compile(parse_model(text, opset=24), "ref").run()[0].shape == (4,)
+    with pytest.raises(fusile.FusileError, match=r"lacks: HammingWindow\. A newer onnx package"):
+        fusile.compile(parse_model(text, opset=29), "ref")

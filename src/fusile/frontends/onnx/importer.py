@@ -59,7 +59,8 @@ def check_supported(model: Model) -> None:
             "Use the original file, or save it again at the optimization level ORT_ENABLE_EXTENDED."
         )
     if missing:
-        raise FusileError(f"The model needs operators that Fusile lacks: {', '.join(missing)}.")
+        cure = " A newer onnx package may bring them." * reader.predates(model.opsets.get("", 0))
+        raise FusileError(f"The model needs operators that Fusile lacks: {', '.join(missing)}.{cure}")
 
 
 def unsupported_operators(model: Model) -> list[str]:

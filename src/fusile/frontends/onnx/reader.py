@@ -24,6 +24,7 @@ from fusile.ir.inputs import TensorInfo, UnrankedShape
 from fusile.ir.shape import MapShape, OptionalShape, SequenceShape, Shape
 
 _UNKNOWN_SIZES = ("", "?", "-1", "None")
+_NEWEST_OPSET = 29  # that Fusile has been checked against
 _OVERRIDABLE_SINCE = 4  # before this IR version, every weight had to be listed as an input
 
 
@@ -59,7 +60,7 @@ def element_type(code: int) -> DType:
     try:
         return as_dtype(onnx.helper.tensor_dtype_to_np_dtype(code))
     except KeyError:
-        raise FusileError(f"{code} is not an ONNX element type") from None
+        raise FusileError(f"{code} is not an ONNX element type, as of onnx {onnx.__version__}") from None
 
 
 def stash_dtype(code: int) -> DType:
@@ -267,6 +268,11 @@ def _map_file(path: Path, subject: str) -> Array:
     return data
 
 
+def predates(opset: int) -> bool:
+    """Whether the installed onnx package is too old to have this opset's function bodies."""
+    return onnx.defs.onnx_opset_version() < min(opset, _NEWEST_OPSET)
+
+
 @cache
 def _schema_with_body(kind: str, opset: int) -> tuple[onnx.defs.OpSchema, int] | None:
     """The operator's schema, and the opset of the function body to use."""
@@ -279,7 +285,7 @@ def _schema_with_body(kind: str, opset: int) -> tuple[onnx.defs.OpSchema, int] |
 
 
 def has_standard_function(kind: str, opset: int) -> bool:
-    return _schema_with_body(kind, opset) is not None
+    return not predates(opset) and _schema_with_body(kind, opset) is not None
 
 
 def standard_function(node: Node, opset: int, inputs: Sequence[Shape | None]) -> Function:

@@ -54,7 +54,7 @@ def export(
         shapes, outputs, precision: As for `compile`.
     """
     if not isinstance(path, str | os.PathLike) or not re.fullmatch(r"[A-Za-z]\w*", name := Path(path).name, re.ASCII):
-        raise FusileError(f"The last part of {path!r} must be a name in C, as in 'build/net'.")
+        raise FusileError(f"The last part of {str(path)!r} must be a name in C, as in 'build/net'.")
     system = find_system(target_triple)
     isa = find_isa(system, cpu)
     program, recipe = _program(model, shapes or {}, outputs)
