@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -18,6 +20,19 @@ def test_attention_is_one_kernel(compiled, repeat, rows):
     assert {event.instruction.op.name for event in events} & {"lowered.fused", "lowered.strip_attention"} == {
         "lowered.strip_attention"
     }
+
+
+@pytest.mark.parametrize("vectors", [1, 3, 4])
+def test_no_tile_of_scores_reaches_into_the_next_row(vectors, monkeypatch):
+    def with_tile(at, plans):
+        return replace(plans[0], microkernel=replace(plans[0].microkernel, rows=2, vectors=vectors))
+
+    monkeypatch.setattr(planning, "likeliest", with_tile)
+    text = "main(q: f32[2, m, 8], k: f32[2, 8, n], v: f32[2, n, 40]):\n return matmul(softmax(matmul(q, k)), v)"
+    engine = compile_for(source := program(text), WIDTHS["8 lanes"])
+    for keys in range(1, 70, 3):
+        feeds = random_feeds(source, m=9, n=keys)
+        assert_same(engine.run(feeds), source.evaluate(feeds), floor=1)
 
 
 @pytest.mark.parametrize("size", [2, 4])

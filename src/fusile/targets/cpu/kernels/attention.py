@@ -1,6 +1,9 @@
 """The attention kernel: the kernels of its three stages, one after another on a strip of rows that stays in cache."""
 
+from math import lcm
+
 from fusile.ir.dims import ceil_divide, maximum, minimum
+from fusile.ir.dtypes import FLOAT32
 from fusile.targets.cpu.codegen.kernel import Kernel
 from fusile.targets.cpu.codegen.tensor import Tensor
 from fusile.targets.cpu.kernels.fused import write_any
@@ -27,7 +30,7 @@ def attention(k: Kernel, op: Attention, result: Tensor, *operands: Tensor) -> No
     fitting = int(_SCORES_SHARE * k.isa.second_cache) // row_bytes // tile * tile
     strips = ceil_divide(rows, minimum(maximum(fitting, 4 * tile), _MOST_ROWS))
     height = ceil_divide(rows, maximum(strips, 1))
-    room = max(scoring.op.tile[1] // 2 * 2, 2) * k.isa.lanes(first.dtype)  # for the widest vector of any stage
+    room = lcm(scoring.op.tile[1], 2) * k.isa.lanes(FLOAT32)  # for whole tiles of scores, and a chain's two vectors
     scores = k.roomy_scratch(first.dtype, room, *heads, height, keys)
     weights = scores if middle.dtype == first.dtype else k.roomy_scratch(middle.dtype, room, *heads, height, keys)
     groups = [size // taken for size, taken in zip(stack, heads, strict=True)]
