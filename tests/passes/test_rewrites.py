@@ -5,7 +5,7 @@ import pytest
 from fusile import passes
 from fusile.passes.forget_buffers import forget_buffers
 from fusile.passes.fuse.choose_layouts import produce_transposed, slide_over_channels_last
-from fusile.passes.simplify import affine_rules, algebra_rules, padding_rules, view_rules
+from fusile.passes.simplify import affine_rules, algebra_rules, indexing_rules, padding_rules, view_rules
 from fusile.targets.cpu.passes.pack_weights import pack_weights, widen_sums
 from tests.oracle import assert_same
 from tests.programs import WIDTHS, assert_leaves_alone, assert_rewrites, names, program, random_feeds
@@ -27,7 +27,24 @@ def border(value, *dims):
     return f"broadcast({scalar(value)}, dims=[n, {', '.join(map(str, dims))}])"
 
 
+MATRIX, LAST = "literal(f32[4, 1](1, 2, 3, 4))", "literal(i64[1](-1))"
+SQUARE = f"literal(f32[4, 4]({', '.join(map(str, range(16)))}))"
+
 REWRITES = [
+    (
+        indexing_rules.select_rows_first,
+        f"gather(matmul(x, {MATRIX}), {LAST}, axis=1)",
+        f"\n w = {MATRIX}\n return matmul(gather(x, {LAST}, axis=1), w)",
+    ),
+    (
+        indexing_rules.select_rows_first,
+        f"slice(add(y, matmul(x, {SQUARE})), axes=[1], starts=[2], ends=[3])",
+        f"\n w = {SQUARE}\n return add(matmul(slice(x, axes=[1], starts=[2], ends=[3]), w), y)",
+    ),
+    (indexing_rules.select_rows_first, f"gather(matmul(x, {SQUARE}), {LAST}, axis=2)", None),
+    (indexing_rules.select_rows_first, f"gather(matmul(x, transpose(x, order=[0, 2, 1])), {LAST}, axis=1)", None),
+    (indexing_rules.select_rows_first, f"gather(add(matmul(x, {SQUARE}), x), {LAST}, axis=1)", None),
+    (indexing_rules.select_rows_first, f"\n p = matmul(x, {MATRIX})\n return p, gather(p, {LAST}, axis=1)", None),
     (view_rules.drop_idle_view, "identity(x), transpose(x, order=[0, 1, 2]), reshape(x, dims=[n, 3, 4])", "x, x, x"),
     (view_rules.drop_idle_view, "slice(y, axes=[0], starts=[0], ends=[4]), broadcast(y, dims=[4])", "y, y"),
     (view_rules.drop_idle_view, "transpose(h, order=[1, 0]), reverse(y, axes=[0])", None),

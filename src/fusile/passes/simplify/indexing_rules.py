@@ -3,11 +3,14 @@
 import numpy as np
 
 from fusile.ir.builtins import Literal
-from fusile.ir.dims import Size, at_most
+from fusile.ir.dims import Size, at_most, typical
 from fusile.ir.module import Instruction
-from fusile.ops.indexing import Iota
+from fusile.ops.indexing import Gather, Iota
+from fusile.ops.matmul import MatMul
+from fusile.ops.pointwise import Add
+from fusile.ops.quantized_products import DequantizingMatMul
 from fusile.ops.scatter import Pick, Scatter, point_dims
-from fusile.ops.views import Broadcast, Reshape
+from fusile.ops.views import Broadcast, Reshape, Slice
 from fusile.passes.rewriting import rule
 
 
@@ -47,4 +50,28 @@ def move_whole_rows(at: Instruction) -> Instruction | None:
     return at.op(*at.inputs[:tensors], *kept)
 
 
-INDEXING_RULES = (move_whole_rows,)
+def _with_rows(y: Instruction, select: Instruction) -> Instruction | None:
+    """A product by one matrix, perhaps with a bias, on the rows that `select` takes of it."""
+    if len(y.readers) > 1:
+        return None
+    match y:
+        case Instruction(Add(), terms):
+            bias, x = sorted(terms, key=lambda term: term.shape.rank)
+            fewer = _with_rows(x, select) if bias.shape.rank <= 1 and x.dims == y.dims else None
+            return fewer and y.reading(fewer, bias)
+        case Instruction(MatMul(repeat=1), [a, b, *others]) if type(y.op) in (MatMul, DequantizingMatMul):
+            return y.reading(select.reading(a, *select.inputs[1:]), b, *others) if b.shape.rank == 2 else None
+    return None
+
+
+@rule(Gather, Slice)
+def select_rows_first(at: Instruction) -> Instruction | None:
+    """A product need not compute the rows that nothing reads, such as the logits of all tokens but the last."""
+    assert isinstance(at.op, Gather | Slice)
+    y, axes = at.inputs[0], (at.op.axis,) if isinstance(at.op, Gather) else at.op.axes
+    if y.shape.rank - 1 in axes or at.shape.rank < 2 or typical(at.shape.elements) >= typical(y.shape.elements):
+        return None
+    return _with_rows(y, at)
+
+
+INDEXING_RULES = (move_whole_rows, select_rows_first)
