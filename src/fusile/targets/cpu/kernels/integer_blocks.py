@@ -1,13 +1,14 @@
 """Quantizing activations in blocks, and multiplying them with narrow weights."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
+from itertools import chain, product
 
 import numpy as np
 
 from fusile.ir.dims import static
-from fusile.ir.dtypes import FLOAT32, INT8, INT32, UINT8, DType
+from fusile.ir.dtypes import FLOAT32, INT8, INT16, INT32, UINT8, DType
 from fusile.ops.quantize import RoundInBlocks
 from fusile.targets.cpu.codegen.function import Code, Function
 from fusile.targets.cpu.codegen.kernel import CACHE_LINE, Kernel
@@ -17,12 +18,13 @@ from fusile.targets.cpu.codegen.value import Operand, Value
 from fusile.targets.cpu.kernels.blocked import BlockedProduct, Task
 from fusile.targets.cpu.kernels.epilogue import Epilogue
 from fusile.targets.cpu.kernels.registry import kernel
-from fusile.targets.cpu.microkernels.microkernel import WORD, Microkernel
+from fusile.targets.cpu.microkernels.microkernel import WORD, Microkernel, Totals
+from fusile.targets.cpu.microkernels.ssse3 import BytePairs
 from fusile.targets.cpu.ops.integer_blocks import TRAILER, PackedBlockMatMul, QuantizeBlocks
 from fusile.targets.cpu.ops.packed_quantized import LARGEST_NIBBLE, NIBBLES
 
 _EACH_BYTE = 0x01010101
-_UNROLLED = 8  # lines
+_ROW_UNROLL, _TILE_UNROLL = 8, 2  # lines. With more, LLVM regroups the sums of a tile until they spill
 _AHEAD = 4096  # bytes, by which a single row's prefetches lead
 
 
@@ -40,8 +42,9 @@ def quantize_blocks(k: Kernel, op: QuantizeBlocks, result: Tensor, x: Tensor) ->
             while total.lanes > 1:
                 total = Value.__add__(*total.halves())
             start = block.start // op.block * (op.block + TRAILER)
+            parts = {0: levels.convert(INT8), op.block: scale, op.block + WORD: total.convert(FLOAT32)}
             with k.masked(None):
-                for offset, part in ((0, levels.convert(INT8)), (op.block, scale), (op.block + WORD, total)):
+                for offset, part in parts.items():
                     stored = part.bitcast(UINT8)
                     result[*row, Lanes(start + offset, stored.lanes)] = stored
 
@@ -91,27 +94,17 @@ class _BlockProduct(BlockedProduct):
                 following = (panel + 1 < task.last).select(panel + 1, task.then)
                 form, lines = self._as_bytes(panel)
                 pace = (k.index(size) // (tiles * (self.blocks * _prefetches(tile, form))) + 1).at_most(CACHE_LINE)
-                read = parameters[: (form.scales is not None) + (form.zero is None)]
-                k.invoke(_routine(tile, form), *shared, self.b.at(following).pointer, pace, lines, *read)
+                k.invoke(_routine(tile, form), *shared, self.b.at(following).pointer, pace, lines, *parameters)
 
     def _as_bytes(self, panel: Value) -> tuple[_Panel, Pointer]:
-        """Unpacked nibbles also move to one zero point, which spares the tile a multiplication."""
-        k, stored, columns = self.k, self.stored, Lanes(self.k.index(0), self.tile.columns)
-        if not stored.nibbles:
-            return stored, self.b.at(panel).pointer
+        k, columns = self.k, Lanes(self.k.index(0), self.tile.columns)
+        if not self.stored.nibbles:
+            return self.stored, self.b.at(panel).pointer
         lines = k.scratch(INT32, self.b.dims[1], 2, self.tile.columns)
-        with k.loop(self.blocks) as block:
-            shift: Operand = 0
-            if stored.zero is None:
-                shift = (
-                    LARGEST_NIBBLE - self.panels[-1][panel, block // stored.group, columns].convert(INT32)
-                ) * _EACH_BYTE
-            with k.loop((block + 1) * (count := stored.block // NIBBLES), start=block * count) as line:
-                for half, words in enumerate(_lines(self.b[panel, line, columns], nibbles=True)):
-                    lines[line, half, columns] = words + shift
-        return replace(
-            stored, nibbles=False, zero=LARGEST_NIBBLE if stored.zero is None else stored.zero
-        ), lines.pointer
+        with k.loop(self.b.dims[1]) as line:
+            for half, words in enumerate(_lines(self.b[panel, line, columns], nibbles=True)):
+                lines[line, half, columns] = words
+        return replace(self.stored, nibbles=False), lines.pointer
 
 
 def _prefetches(micro: Microkernel, panel: _Panel) -> int:
@@ -145,39 +138,47 @@ def _routine(micro: Microkernel, panel: _Panel) -> Code:
                 (ahead + fetched.value).prefetch()
                 fetched.value += pace
             records, group = [row + block * (panel.block + TRAILER) for row in left], block // panel.group * width
-            points: Sequence[Operand] = [panel.zero or 0] * len(starts)
-            if zeros:
-                points = [zero.convert(INT32) for zero in vectors(zeros + group)]
-            exact = _block_sums(micro, panel, records, levels + block * block_words, points)
+            exact = _block_sums(micro, panel, records, levels + block * block_words)
+            points = vectors(zeros + group) if zeros else [k.constant(panel.zero or 0, INT32)] * len(starts)
+            excesses = [(micro.centre - point.convert(INT32)).convert(FLOAT32) for point in points]
             factors = vectors(scales + group) if scales else [k.constant(1, FLOAT32)] * len(starts)
             for record, row, own in zip(records, totals, exact, strict=True):
-                scale = (record + panel.block).cast(FLOAT32).load()
-                for total, part, factor in zip(row, own, factors, strict=True):
-                    total.value = (part.convert(FLOAT32) * factor).multiply_add(scale, total.value)
+                scale, added = ((record + panel.block).cast(FLOAT32)[word] for word in (0, 1))
+                for total, part, excess, factor in zip(row, own, excesses, factors, strict=True):
+                    centred = added.multiply_add(excess, part.convert(FLOAT32))  # whole numbers, so this is exact
+                    total.value = (centred * factor).multiply_add(scale, total.value)
         for number, row in enumerate(totals):
             for start, total in zip(starts, row, strict=True):
                 (sums + ((top + number) * width + start)).store(total.value)
     return k.code()
 
 
-def _block_sums(
-    micro: Microkernel, panel: _Panel, records: Sequence[Pointer], levels: Pointer, zeros: Sequence[Operand]
-) -> list[list[Value]]:
-    """Of one block, for each row's record and each vector of columns, whose zero points are `zeros`."""
+def _block_sums(micro: Microkernel, panel: _Panel, records: Sequence[Pointer], levels: Pointer) -> list[list[Value]]:
+    """Of one block, for each row's record and each vector of columns."""
     k, lanes, count, per_word = Function.of(levels), micro.lanes, panel.block // WORD, 2 if panel.nibbles else 1
-    added = [(record + (panel.block + WORD)).cast(INT32).load() for record in records]
-    sums = [[k.var((row * (micro.centre - zero)).splat(lanes)) for zero in zeros] for row in added]
-    unrolled, step = min(count, _UNROLLED), max(micro.chain, per_word)
-    with k.loop(count, step=unrolled) as first:
-        for line in (first + offset for offset in range(0, unrolled, step)):
-            stored = [levels + (line // per_word + number) * micro.columns for number in range(step // per_word)]
-            right = [
-                [each for words in stored for each in _lines((words + start).load(lanes), panel.nibbles)]
-                for start in range(0, micro.columns, lanes)
-            ]
-            for at in range(0, step, micro.chain):
-                for record, row in zip(records, sums, strict=True):
-                    left = [record.cast(INT32)[line + (at + number)].splat(lanes) for number in range(micro.chain)]
+
+    def summed(first: Operand, length: int, nothing: Value, add: Callable[[Value, Value, Value], Value]) -> Totals:
+        sums = [[k.var(nothing) for _ in range(micro.vectors)] for _ in records]
+        unrolled = min(length, _ROW_UNROLL if micro.rows == 1 else _TILE_UNROLL)
+        with k.loop(length // unrolled) as turn:
+            top = turn * (unrolled // per_word) + first // per_word
+            for offset in range(0, unrolled, per_word):
+                line = turn * unrolled + first + offset
+                stored = levels + (top + offset // per_word) * micro.columns
+                right = [_lines((stored + at * lanes).load(lanes), panel.nibbles) for at in range(micro.vectors)]
+                for half, (record, row) in product(range(per_word), zip(records, sums, strict=True)):
+                    left = record.cast(INT32)[line + half].splat(lanes)
                     for total, lines in zip(row, right, strict=True):
-                        total.value = micro.add(total.value, list(zip(lines[at:], left, strict=False)))
-    return [[total.value for total in row] for row in sums]
+                        total.value = add(total.value, lines[half], left)
+        return sums
+
+    nothing = k.constant(0, INT32).splat(lanes)
+    if isinstance(micro, BytePairs) and micro.chain > 1:
+        totals = [[k.var(nothing) for _ in range(micro.vectors)] for _ in records]
+        with k.loop(count, step=micro.chain) as first:
+            halves = summed(first, micro.chain, nothing.bitcast(INT16), lambda x, a, b: x + micro.halves(a, b))
+            for total, part in zip(chain(*totals), chain(*halves), strict=True):
+                total.value += micro.widened(part.value)
+    else:
+        totals = summed(0, count, nothing, lambda x, a, b: micro.add(x, [(a, b)]))
+    return [[total.value for total in row] for row in totals]

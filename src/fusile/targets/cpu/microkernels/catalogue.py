@@ -12,7 +12,7 @@ from fusile.targets.cpu.microkernels.portable import MultiplyAdd, WidenedBytes
 from fusile.targets.cpu.microkernels.ssse3 import BytePairs, HalfPairs
 from fusile.targets.cpu.microkernels.vnni import Avx512Vnni, AvxVnni
 
-_BLOCK_TILES = {16: (3, 2), 32: (4, 3)}  # by the number of registers
+_BLOCK_TILES = {16: (4, 2), 32: (4, 3)}  # by the number of registers
 
 # Of those for the same types, the best comes first.
 KINDS: dict[str, type[Microkernel]] = {
@@ -34,7 +34,7 @@ def microkernels_for(isa: Isa, dtype: DType, sums: DType) -> tuple[Microkernel, 
 
 @cache
 def block_microkernel(isa: Isa) -> Microkernel | None:
-    """For bytes whose sums are scaled after each block: a tile that leaves registers for as many floats.
+    """For bytes whose sums are scaled after each block: a tile that leaves registers for the scales.
 
     It must keep a column in each lane, and be faster than floats.
     """

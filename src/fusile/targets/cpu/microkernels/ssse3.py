@@ -31,10 +31,16 @@ class BytePairs(Microkernel):
         return self.chain
 
     def add(self, total: Value, steps: Sequence[tuple[Value, Value]]) -> Value:
+        return total + self.widened(reduce(Value.__add__, (self.halves(a, b) for a, b in steps)))
+
+    def halves(self, a: Value, b: Value) -> Value:
+        """For each word, the sums of the products of its two halves, as int16."""
         size = _register_bytes(self.isa)
-        pairs = (call_intrinsic(_OF_BYTES[size], INT16, size, a.bitcast(UINT8), b.bitcast(INT8)) for a, b in steps)
-        halves = reduce(Value.__add__, pairs)
-        return total + call_intrinsic(_OF_HALVES[size], INT32, size, halves, halves.like(1).splat(halves.lanes))
+        return call_intrinsic(_OF_BYTES[size], INT16, size, a.bitcast(UINT8), b.bitcast(INT8))
+
+    def widened(self, halves: Value) -> Value:
+        size = _register_bytes(self.isa)
+        return call_intrinsic(_OF_HALVES[size], INT32, size, halves, halves.like(1).splat(halves.lanes))
 
 
 class HalfPairs(Microkernel):

@@ -13,7 +13,7 @@ from fusile.ops.quantized_products import DequantizingMatMul
 from fusile.passes.quantize.rewrite_quantization import rounded_in_blocks
 from fusile.targets.cpu.codegen.isa import Isa
 from fusile.targets.cpu.microkernels.catalogue import block_microkernel
-from fusile.targets.cpu.microkernels.microkernel import UNROLL, WORD
+from fusile.targets.cpu.microkernels.microkernel import WORD
 from fusile.targets.cpu.ops.integer_blocks import PackedBlockMatMul, QuantizeBlocks
 from fusile.targets.cpu.ops.packed import Pack, as_words, extended
 from fusile.targets.cpu.ops.packed_quantized import LARGEST_NIBBLE, as_nibbles
@@ -29,7 +29,7 @@ def pack_block_matmul(at: Instruction, isa: Isa, threads: int, choose: Planner) 
     low = min(int(levels.min()), int(zeros.min()))
     span, common = max(int(levels.max()), int(zeros.max())) - low, zeros.min() == zeros.max()
     nibbles = span <= LARGEST_NIBBLE
-    chain = _longest_chain(2 * LARGEST_NIBBLE if nibbles else span, op.block, isa)
+    chain = _longest_chain(LARGEST_NIBBLE if nibbles else span, op.block, isa)
     if not chain:
         return replace(op, block=0)(rounded_in_blocks(a, op.block), *constants)
     plan, scaled = choose(at, plans_for(at, isa, threads)), len(scales) > 1
@@ -62,5 +62,5 @@ def _longest_chain(largest: int, block: int, isa: Isa) -> int:
         return 0
     if not micro.saturates:
         return 1
-    safe = min(np.iinfo(INT16).max // (2 * largest * RoundInBlocks.limit), block // WORD, UNROLL)
+    safe = min(np.iinfo(INT16).max // (2 * largest * RoundInBlocks.limit), block // WORD)
     return 1 << safe.bit_length() >> 1
