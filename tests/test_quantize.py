@@ -88,9 +88,9 @@ def test_batch_norms_are_folded_and_residuals_read_the_stored_input():
     main = quantize(model, calibration=[feeds(1, 20)]).main
     convolutions = [at for at in main if at.op.name == "convolution"]
     assert {operand.op.name for at in convolutions for operand in at.inputs} == {"dequantizelinear"}
-    assert "mul" not in {at.op.name for at in main}
+    assert {reader.op.name for at in convolutions for reader in at.readers} == {"add"}
     [pool] = (at for at in main if at.op.name == "max_pool")
-    assert [reader.op.name for reader in pool.readers] == ["quantizelinear"]
+    assert pool.dtype == np.uint8
 
 
 def test_the_given_program_is_left_alone():
@@ -320,9 +320,57 @@ def test_outliers_of_the_inputs_move_into_the_weights(mode):
 
 @pytest.mark.parametrize(("features", "limit"), [("+ssse3,+avx2", 64), ("+ssse3,+avx2,+avxvnni", 127)])
 def test_weights_take_all_eight_bits_where_nothing_saturates(features, limit, monkeypatch):
+    """On AVX2, a channel of `int8` takes them too if few of its weights are large."""
     monkeypatch.setattr(recipe, "host_isa", lambda: Isa("x86_64-unknown-linux-gnu", "x86-64", features, 32, 16))
-    [levels] = literals(quantize(chain(normal(32, 8)), "int8-dynamic"), "int8")
-    assert np.abs(levels).max() == limit
+    weights = np.sign(normal(48, 2))
+    weights[0, 1] = 50
+    [in_blocks], [static] = (
+        literals(quantize(chain(weights), mode, calibration=data), "int8")
+        for mode, data in (("int8-dynamic", None), ("int8", rows(20, 48)))
+    )
+    assert (np.abs(in_blocks).max(0).tolist(), np.abs(static).max(0).tolist()) == ([limit, limit], [limit, 127])
+
+
+def test_a_place_whose_inputs_and_weights_are_both_huge_stays_in_floats():
+    """The ordinary weights of its channel would round to zero. They decide that channel where the place is idle."""
+    weights, (unseen, *samples) = normal(128, 16), mixed_rows(9, np.eye(128, dtype=np.float32), 1)
+    weights[7, 3], unseen["x0"][:, 7] = 500, 0
+    for sample in samples:
+        sample["x0"][:, 7] *= 50
+    program = quantize(chain(weights), calibration=samples)
+    engine = fusile.compile(program)
+    for feeds in (unseen, samples[0]):
+        assert max(map(relative_error, engine.run(feeds)[0].T, (feeds["x0"] @ weights).T)) < BOUNDS["int8"]
+    assert program.report.bytes < 0.5 * program.report.float_bytes and engine.host_steps == []
+
+
+@pytest.mark.parametrize("groups", [1, 2])
+def test_quiet_channels_of_an_image_get_finer_steps(groups, target):
+    """The second convolution's input has one channel that is fifty times as loud. A residual reads it too."""
+    text = f"""g (float[1, 8, 12, 12] x) => (float[1, 8, 6, 6] y) {{
+        c = Conv(x, v)  r = Relu(c)  p = MaxPool<kernel_shape = [2, 2], strides = [2, 2]>(r)
+        d = Conv<group = {groups}, pads = [1, 1, 1, 1]>(p, w)  y = Add(d, p)
+    }}"""
+    v, w = normal(8, 8, 1, 1), normal(8, 8 // groups, 3, 3, seed=1) / 8
+    v[0] *= 50
+    w[:, 0] /= 50
+    model = parse_model(text, weights={"v": v, "w": w})
+    unseen, *samples = ({"x": normal(1, 8, 12, 12, seed=seed)} for seed in range(2, 12))
+    [y] = fusile.compile(quantize(model, calibration=samples), target).run(unseen)
+    [exact] = run_onnxruntime(model, unseen)
+    assert relative_error(y[:, 1:], exact[:, 1:]) < 0.03
+
+
+def test_a_few_rows_fix_no_range():
+    model, louder = chain(normal(256, 8)), {"x0": 3 * normal(4, 256)}
+    few, many = (quantize(model, calibration=rows(count, 256)) for count in (1, 4))
+    assert error_of(few, model, louder) < 0.02 and error_of(many, model, louder) > 0.1
+
+
+def test_a_table_of_a_few_rows_stays_in_floats():
+    text = "g (int64[n] i) => (float[n, 32] y) { [few] a = Gather(p, i)  [many] b = Gather(q, i)  y = Add(a, b) }"
+    model = parse_model(text, weights={"p": normal(2, 32), "q": normal(40, 32)})
+    assert [layer.name for layer in quantize(model, "int8-weights").report.layers] == ["many"]
 
 
 def test_a_bound_holds_for_products_without_weights():

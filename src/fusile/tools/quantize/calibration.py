@@ -33,7 +33,7 @@ def calibrate(
 
     def record(at: Instruction, x: Array) -> None:
         for inputs, layer in readers[at].items():
-            inputs.add(x.astype(FLOAT32, copy=False), partial(_rows, layer, rng))
+            inputs.add(x.astype(FLOAT32, copy=False), partial(_rows, layer, rng), 1 if layer.is_convolution else None)
 
     if readers and samples:
         run = runner.compile(watched(module, {at: partial(record, at) for at in readers}), "calibrating")

@@ -13,7 +13,7 @@ from fusile.ir.shape import Shape
 from fusile.ops.control import Control, nested
 from fusile.ops.matmul import Contraction
 from fusile.ops.pointwise import Add, Where
-from fusile.ops.quantize import DequantizeLinear
+from fusile.ops.quantize import DequantizeLinear, QuantizeLinear
 from fusile.ops.views import View
 from fusile.ops.window import MaxPool
 from fusile.passes import lower_precision, merge_common_subexpressions
@@ -93,16 +93,19 @@ def _is_constant(weights: Instruction) -> bool:
 def quantized(module: Module, replacements: Replacements, watchers: Watchers) -> Module:
     def edit(copy: Module, twins: Twins) -> None:
         own = _within(twins, replacements)
+        pools = []
         for x, layer in _stored_only_as_bytes(own).items():
             stored = own[layer].stored_input
             assert stored
-            if isinstance(x.op, MaxPool):  # rounding commutes with a maximum, so the pool can work on bytes
-                _read_stored(copy, twins[x], twins[x].inputs[0], stored)
+            pools += [twins[x]] * isinstance(x.op, MaxPool)
             for reader in x.readers:
                 if isinstance(reader.op, Add):
                     _read_stored(copy, twins[reader], twins[x], stored)
         for layer, replacement in own.items():
             copy.substitute(twins[layer.result], replacement.build(layer.input_of(twins[layer.core])))
+        for pool in pools:  # rounding commutes with a maximum, so the pool can work on bytes
+            for at in [at for at in pool.readers if isinstance(at.op, QuantizeLinear)]:
+                copy.substitute(at, pool.reading(at.reading(*pool.inputs, *at.inputs[1:])))
 
     return _edited(module, watchers, edit)
 

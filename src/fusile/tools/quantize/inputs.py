@@ -1,8 +1,9 @@
 """How a layer's input is stored in each mode."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from math import gcd
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from math import gcd, prod
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -13,9 +14,18 @@ from fusile.ir.module import Instruction
 from fusile.ops.pointwise import Div, Max, Min, Mul, Neg, Sub
 from fusile.ops.quantize import DequantizeLinear, QuantizeLinear, RoundInBlocks
 from fusile.ops.reduce import ReduceMax, ReduceMin
-from fusile.tools.quantize.balancing import best_factors, input_noise, likely_ranges, weight_noise
+from fusile.tools.quantize.balancing import (
+    best_factors,
+    channel_shares,
+    input_noise,
+    likely_ranges,
+    outliers,
+    weight_noise,
+    without,
+)
+from fusile.tools.quantize.layers import Layer
 from fusile.tools.quantize.rounding import FP8, Format, usable_scale
-from fusile.tools.quantize.statistics import Moments
+from fusile.tools.quantize.statistics import Moments, Range
 
 Transform = Callable[[Instruction], Instruction]
 
@@ -30,42 +40,72 @@ def literal(data: ArrayLike) -> Instruction:
 
 @dataclass(frozen=True)
 class Storage:
-    """The weights meet `rounded((x - centres) / factors)`. Both vectors run along the depth."""
+    """`stored(x)` meets the weights: it is `(x - centres) / factors`, rounded. Both run along the depth."""
 
-    rounded: Transform = lambda x: x
+    stored: Transform = lambda x: x
     factors: Array | None = None
     centres: Array | None = None
+    exact: Sequence[int] = ()  # the places of `x` that meet their weights as floats instead
+    restored: Transform | None = None  # `x` from the same bytes, for its other readers
 
-    def __call__(self, x: Instruction) -> Instruction:
-        x = x if self.centres is None else Sub()(x, literal(self.centres))
-        return self.rounded(x if self.factors is None else Mul()(x, literal(1 / self.factors)))
+
+def _moved(rounded: Transform, factors: Array | None, centres: Array | None = None) -> Storage:
+    def stored(x: Instruction) -> Instruction:
+        x = x if centres is None else Sub()(x, literal(centres))
+        return rounded(x if factors is None else Mul()(x, literal(1 / factors)))
+
+    return Storage(stored, factors, centres)
 
 
 def _through(dtype: DType, x: Instruction, *scale_and_zero: Instruction) -> Instruction:
     return DequantizeLinear()(QuantizeLinear(dtype)(x, *scale_and_zero), *scale_and_zero)
 
 
+def _scale_and_zero(low: float, high: float) -> tuple[Array, Array]:
+    scale = usable_scale(high / _UINT8_STEPS - low / _UINT8_STEPS)
+    return scale, np.rint(-low / scale).astype(UINT8)
+
+
 def fixed_bytes(low: float, high: float) -> Storage:
     """uint8, over a range that holds zero."""
-    scale = usable_scale(high / _UINT8_STEPS - low / _UINT8_STEPS)
-    zero = np.rint(-low / scale).astype(UINT8)
-    return Storage(lambda x: _through(UINT8, x, literal(scale), literal(zero)))
+
+    def stored(x: Instruction) -> Instruction:
+        return _through(UINT8, x, *map(literal, _scale_and_zero(low, high)))
+
+    return Storage(stored, restored=stored)
+
+
+def image_bytes(layer: Layer, seen: Range) -> Storage:
+    """Likewise for a convolution. Quiet channels get finer steps, which their weights make up for."""
+    if (shares := channel_shares(seen)).min() == 1:
+        return fixed_bytes(*seen.ends)
+    scale, zero = _scale_and_zero(*seen.ends)
+    scales = usable_scale(layer.as_bias(scale * shares))
+
+    def dequantized(by: Array, x: Instruction) -> Instruction:
+        return DequantizeLinear()(QuantizeLinear(UINT8)(x, literal(scales), literal(zero)), literal(by), literal(zero))
+
+    factors = (scales / scale).ravel().repeat(prod(layer.dims[2:])).reshape(layer.matrices.shape[:2])
+    return Storage(partial(dequantized, scale), factors, restored=partial(dequantized, scales))
 
 
 def balanced_bytes(weights: Array, format: Format, moments: Moments, ends: tuple[float, float]) -> Storage:
-    """Likewise, but each place of the depth is first centred and scaled, if that pays."""
+    """Likewise for a matrix product. Each place of the depth is first centred and scaled, if that pays."""
     depth, ones = len(weights), np.ones(len(weights))
-    centres = moments.means[0].clip(*ends).astype(FLOAT32)
-    lows, highs = (end - centres for end in likely_ranges(moments, ends))
-    of_weights = weight_noise(weights, moments.powers(centred=True)[0], format, None)
-    plain = input_noise(weights, ends[0] * ones, ends[1] * ones, depth, _UINT8_STEPS)
-    centred = input_noise(weights, lows, highs, depth, _UINT8_STEPS)
-    factors = best_factors(highs - lows, lambda x: of_weights(x) + centred(x), of_weights(ones) + plain(ones))
+    lows, highs = likely_ranges(moments, ends)
+    centres = (lows / 2 + highs / 2).astype(FLOAT32)
+    lows, highs = lows - centres, highs - centres
+    [powers], exact = moments.powers(centred=True), outliers(weights, (moments.highs - moments.lows)[0])
+    plain = weight_noise(weights, powers, format, None)(ones)
+    plain += input_noise(weights, ends[0] * ones, ends[1] * ones, depth, _UINT8_STEPS)(ones)
+    rest = without(exact, weights)
+    of_weights = weight_noise(rest, powers, format, None)
+    of_inputs = input_noise(rest, lows, highs, depth, _UINT8_STEPS)
+    factors = best_factors(highs - lows, lambda x: of_weights(x) + of_inputs(x), plain, exact)
     if factors is None:
         return fixed_bytes(*ends)
-    return Storage(
-        fixed_bytes((lows / factors).min(initial=0), (highs / factors).max(initial=0)).rounded, factors, centres
-    )
+    rounded = fixed_bytes((lows / factors).min(initial=0), (highs / factors).max(initial=0)).stored
+    return replace(_moved(rounded, factors, centres), exact=exact)
 
 
 def fixed_float8(low: float, high: float) -> Storage:
@@ -99,4 +139,4 @@ def in_blocks(weights: Array, format: Format, group: int | None, block: int, mom
     def noise(factors: Array) -> float:
         return sum(each(factors) for each in noises)
 
-    return Storage(rounded, best_factors(reach, noise, noise(np.ones(len(weights)))))
+    return _moved(rounded, best_factors(reach, noise, noise(np.ones(len(weights)))))

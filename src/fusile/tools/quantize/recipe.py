@@ -18,18 +18,25 @@ from fusile.tools.quantize.inputs import (
     dynamic_bytes,
     fixed_bytes,
     fixed_float8,
+    image_bytes,
     in_blocks,
 )
 from fusile.tools.quantize.layers import OPERATORS, Layer, all_layers
 from fusile.tools.quantize.rounding import FP8, INT4, Format
 from fusile.tools.quantize.schemes import Replacement, Scheme
-from fusile.tools.quantize.statistics import Inputs, Moments
+from fusile.tools.quantize.statistics import Inputs, Moments, Range
 
 MODES = ("int8", "int8-dynamic", "int8-weights", "int4-dynamic", "int4-weights", "fp8", "fp16", "bf16")
 _GROUPED = "int8-weights", "int4-dynamic", "int4-weights"
 _NARROW_FLOATS = {"fp16": FLOAT16, "bf16": BFLOAT16}
 _INT4_GROUP = 32
 _LEAST_GROUP = 8
+_PLACES_PER_ROW, _AMPLE_ROWS = 16, 128  # fewer rows, as a classifier's head may see, do not tell a product's range
+_LEAST_ROWS = 8  # of a table. Fewer save next to nothing, and every token would carry the same error
+
+# AVX2 adds products of bytes in 16 bits. A few large weights cost it little, as they spill into lines of their own.
+# Products of blocks have no such lines.
+_SPILLING, _SEVEN_BITS = Format.int8(spread=19), Format.int8(64)
 
 
 @dataclass(frozen=True)
@@ -80,26 +87,30 @@ class Recipe:
             narrowed = {layer: schemes.narrow_floats(layer, self.mode, dtype) for layer in products}
             return {layer: each for layer, each in narrowed.items() if math.isfinite(each.weight_error)}
         if family[0].is_table:
-            return {layer: schemes.int8_table(layer) for layer in family}
+            return {layer: schemes.int8_table(layer) for layer in family if layer.dims[0] >= _LEAST_ROWS}
         weights, moments = schemes.joined_weights(family), inputs.moments if inputs.are_finite else None
-        scheme = self._scheme(family[0], weights, moments, inputs.range.ends)
+        scheme = self._scheme(family[0], weights, moments, inputs.range)
         return schemes.products(family, weights, scheme, moments)
 
-    def _scheme(self, layer: Layer, weights: Array, moments: Moments | None, ends: tuple[float, float]) -> Scheme:
+    def _scheme(self, layer: Layer, weights: Array, moments: Moments | None, seen: Range) -> Scheme:
         """A recurrence keeps its state in floats, since errors would feed back and a step is too short to gain."""
         balances = moments and moments.are_finite and not (layer.is_convolution or layer.recurs) and len(weights) == 1
         if self.mode == "fp8":
             calibrated = moments is not None and not layer.recurs
-            return Scheme(FP8, None, fixed_float8(*ends) if calibrated else Storage(), is_static=calibrated)
+            return Scheme(FP8, None, fixed_float8(*seen.ends) if calibrated else Storage(), is_static=calibrated)
+        scant = moments is not None and moments.count < min(weights.shape[1] / _PLACES_PER_ROW, _AMPLE_ROWS)
         floats = self.mode.endswith("-weights") or layer.recurs
-        format = Format.int8() if floats else Format.int8(_unsaturating_limit())
+        floats |= self.mode == "int8" and scant and not layer.is_convolution
+        format = Format.int8() if floats or not _saturates() else _SPILLING
         if self.mode == "int8" and moments and not floats:
-            storage = balanced_bytes(weights[0], format, moments, ends) if balances else fixed_bytes(*ends)
+            if layer.is_convolution:
+                return Scheme(format, None, image_bytes(layer, seen), is_static=True)
+            storage = balanced_bytes(weights[0], format, moments, seen.ends) if balances else fixed_bytes(*seen.ends)
             return Scheme(format, None, storage, is_static=True)
         if layer.is_convolution:
             return Scheme(format, None, Storage() if floats else Storage(dynamic_bytes))
         group = self._group(weights.shape[1])
-        format = INT4 if group and self.mode.startswith("int4") else format
+        format = INT4 if group and self.mode.startswith("int4") else _SEVEN_BITS if format == _SPILLING else format
         block = 0 if floats else block_for(weights.shape[1], group)
         return Scheme(format, group, in_blocks(weights[0], format, group, block, moments if balances else None))
 
@@ -123,6 +134,5 @@ class Recipe:
         return copies.quantized(module, replacements, watchers)
 
 
-def _unsaturating_limit() -> int:
-    """Of int8 weights. AVX2 adds two products of bytes in 16 bits, so larger ones would cost it time."""
-    return 64 if microkernels_for(host_isa(), UINT8, INT32)[0].saturates else 127
+def _saturates() -> bool:
+    return microkernels_for(host_isa(), UINT8, INT32)[0].saturates

@@ -20,10 +20,19 @@ class Format:
     dtype: DType
     low: float
     high: float
+    spread: float | None = None  # the root mean square beyond which levels keep to half their range
 
     @staticmethod
-    def int8(limit: int = 127) -> "Format":
-        return Format("int8", INT8, -limit, limit)
+    def int8(limit: int = 127, spread: float | None = None) -> "Format":
+        return Format("int8", INT8, -limit, limit, spread)
+
+    def peaks(self, groups: Array) -> Array:
+        """For [..., weights, channels], what the highest level stands for."""
+        peaks = np.maximum(groups.max(-2, keepdims=True), -groups.min(-2, keepdims=True))
+        if self.spread is None:
+            return np.asarray(peaks)
+        roots = np.sqrt(np.mean((groups / usable_scale(peaks)) ** 2, -2, keepdims=True))
+        return np.asarray(peaks * (roots * (self.high / self.spread)).clip(1, 2 * self.high / (self.high + 1)))
 
     def scales(self, peaks: Array | float) -> Array:
         """Those of a float format are powers of two, which lose nothing and leave exact bfloat16 values."""
@@ -56,11 +65,11 @@ class Rounded:
 
     @property
     def operands(self) -> list[Array]:
-        """Of `dequantizelinear`."""
+        """Of `dequantizelinear`, as they are stored."""
         if self.zeros is None:
             return [self.steps.astype(self.format.dtype), self.scales]
         levels, zeros = (x.astype(UINT8).view(self.format.dtype) for x in (self.steps + self.zeros, self.zeros))
-        return [levels, self.scales, zeros]
+        return [levels, self.scales.astype(BFLOAT16), zeros]
 
     def channels(self, start: int, stop: int) -> "Rounded":
         zeros = None if self.zeros is None else self.zeros[..., start:stop]
@@ -78,7 +87,7 @@ def round_to_nearest(weights: Array, format: Format, group: int | None = None, p
     stack, depth, channels = weights.shape
     groups = weights.reshape(stack, -1, group or depth, channels)
     if format != INT4:
-        scales = format.scales(np.maximum(groups.max(2, keepdims=True), -groups.min(2, keepdims=True)))
+        scales = format.scales(format.peaks(groups))
         return Rounded(format, format.nearest(groups, scales, None), scales)
     flat, width = groups.reshape(-1, *groups.shape[2:]), max(_SEARCHED_AT_ONCE // groups.shape[2], 1)
     height, steps = max(width // channels, 1), np.empty(flat.shape, FLOAT32)
@@ -102,7 +111,7 @@ def _searched(groups: Array, shares: Array | None) -> tuple[Array, Array]:
     """For [groups, weights, channels], the scales and zero points of four bits that leave the least error.
 
     Without data, large weights count for more: a model relies most on them, so they must not be clipped lightly.
-    The scales are bfloat16 values, which a target may store as such.
+    The scales are bfloat16 values.
     """
     low, high = groups.min(1, keepdims=True, initial=0), groups.max(1, keepdims=True, initial=0)
     unit = usable_scale(high / INT4.high - low / INT4.high)

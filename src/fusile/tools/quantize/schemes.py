@@ -9,9 +9,10 @@ import numpy as np
 from fusile.ir.dtypes import FLOAT16, FLOAT32, Array, DType
 from fusile.ir.module import Instruction
 from fusile.ops.indexing import Concat
-from fusile.ops.pointwise import Add, Convert
+from fusile.ops.pointwise import Add, Convert, Mul
 from fusile.ops.quantize import DequantizeLinear
 from fusile.ops.views import Reshape, Slice
+from fusile.tools.quantize.balancing import without
 from fusile.tools.quantize.compensation import compensated
 from fusile.tools.quantize.inputs import Storage, Transform, literal
 from fusile.tools.quantize.layers import Layer
@@ -48,8 +49,9 @@ def products(
     family: Sequence[Layer], weights: Array, scheme: Scheme, moments: Moments | None
 ) -> dict[Layer, Replacement]:
     """`weights` are the family's, joined."""
-    factors = np.ones(weights.shape[1], FLOAT32) if scheme.storage.factors is None else scheme.storage.factors
-    column = factors[:, np.newaxis]
+    given = scheme.storage.factors
+    factors = np.broadcast_to(FLOAT32.type(1) if given is None else given, weights.shape[:2])
+    column, weights = factors[..., np.newaxis], without(scheme.storage.exact, weights)
     rounded = _rounded(weights * column, scheme, moments, factors)
     kept, shifts = rounded.values / column, None
     if moments and scheme.is_static:  # the bias gives back what centring takes, and what rounding takes on average
@@ -62,8 +64,7 @@ def products(
         operands, error = _arranged(first, rounded.channels(start, stop)), _error(kept[own], weights[own])
         for layer in (layer for layer in family if layer.constant.op == first.constant.op):
             build = _product(layer, operands, scheme.storage, None if shifts is None else layer.as_bias(shifts[own]))
-            shared = scheme.storage if scheme.is_static and scheme.format.name == "int8" else None
-            replacements[layer] = Replacement(scheme.format.name, error, build, shared)
+            replacements[layer] = Replacement(scheme.format.name, error, build, scheme.storage.restored)
     return replacements
 
 
@@ -73,8 +74,8 @@ def _rounded(weights: Array, scheme: Scheme, moments: Moments | None, factors: A
     nearest = round_to_nearest(weights, scheme.format, scheme.group, moments.powers(scheme.is_static) / factors**2)
     if (pairs := moments.products(scheme.is_static)) is None:
         return nearest
-    pairs /= factors
     pairs /= factors[:, np.newaxis]
+    pairs /= factors[..., np.newaxis]
     return compensated(weights, nearest, pairs, moments.count)
 
 
@@ -89,23 +90,32 @@ def _arranged(layer: Layer, rounded: Rounded) -> list[Array]:
     return [np.ascontiguousarray(part) for part in parts]
 
 
-def _product(layer: Layer, operands: Sequence[Array], stored: Transform, shift: Array | None) -> Transform:
+def _product(layer: Layer, operands: Sequence[Array], storage: Storage, shift: Array | None) -> Transform:
     def product(x: Instruction, operands: Sequence[Array], dims: tuple[int, ...]) -> Instruction:
-        weights = DequantizeLinear()(*map(literal, operands))
-        return layer.core.reading(stored(x), weights if weights.dims == dims else Reshape(dims)(weights))
+        levels, scales, *zeros = map(literal, operands)
+        weights = DequantizeLinear()(levels, _as(FLOAT32, scales), *zeros)
+        return layer.core.reading(storage.stored(x), weights if weights.dims == dims else Reshape(dims)(weights))
 
     def build(x: Instruction) -> Instruction:
         x, bias, (*stack, depth, channels) = _as(FLOAT32, x), _bias(layer, shift), layer.dims
         if layer.is_convolution or layer.recurs or not stack or [*x.dims[-3:-2]] != stack:
-            return _as(layer.core.dtype, _plus(product(x, operands, layer.dims), bias))
+            return _as(layer.core.dtype, _plus_exact(_plus(product(x, operands, layer.dims), bias), x, layer, storage))
         parts, axis = [], x.shape.rank - 3
         rows = None if bias is None else np.broadcast_to(bias.reshape(-1, *bias.shape[-1:]), (*stack, channels))
         for at in range(stack[0]):  # a target has integer kernels for one matrix at a time
             y = product(Slice((axis,), (at,), (at + 1,))(x), [each[at] for each in operands], (depth, channels))
             parts.append(_plus(y, None if rows is None else rows[at].copy()))
-        return _as(layer.core.dtype, Concat(axis)(*parts))
+        return _as(layer.core.dtype, _plus_exact(Concat(axis)(*parts), x, layer, storage))
 
     return build
+
+
+def _plus_exact(y: Instruction, x: Instruction, layer: Layer, storage: Storage) -> Instruction:
+    """It is pointwise, so it joins the product's epilogue."""
+    for place in storage.exact:
+        column = Slice((x.shape.rank - 1,), (place,), (place + 1,))(x)
+        y = Add()(y, Mul()(column, literal(layer.matrices[0, place].copy())))
+    return y
 
 
 def int8_table(layer: Layer) -> Replacement:

@@ -14,27 +14,29 @@ _PRIOR_ROWS = 8
 
 
 class Range:
-    """Of all elements. It holds zero, which is what padding is made of."""
+    """Of all elements, and of each channel's. It holds zero, which is what padding is made of."""
 
     def __init__(self, percentile: float) -> None:
-        self._percentile, self._lowest, self._highest = percentile, 0.0, 0.0
+        self._percentile, self.lows, self.highs = percentile, np.zeros(1), np.zeros(1)
         self._counts = np.zeros(_BINS if percentile < 100 else 0, np.int64)
 
-    def add(self, x: Array) -> None:
-        self._lowest, self._highest = min(self._lowest, float(x.min())), max(self._highest, float(x.max()))
+    def add(self, x: Array, channel_axis: int | None = None) -> None:
+        others = tuple(axis for axis in range(x.ndim) if axis != channel_axis)
+        self.lows, self.highs = np.minimum(self.lows, x.min(others)), np.maximum(self.highs, x.max(others))
         if self._counts.size:
             self._counts += np.bincount((x.view(np.uint32) >> _DROPPED_BITS).ravel(), minlength=_BINS)
 
     @property
     def ends(self) -> tuple[float, float]:
         """At most 100 - percentile percent of the values lie beyond each."""
+        lowest, highest = float(self.lows.min()), float(self.highs.max())
         if not self._counts.size:
-            return self._lowest, self._highest
+            return lowest, highest
         allowed = self._counts.sum() * (100 - self._percentile) / 100
         high, low = (_magnitude_above_all_but(allowed, counts) for counts in np.split(self._counts, 2))
         if not (low or high):  # so sparse a tensor has nothing but its outliers
-            return self._lowest, self._highest
-        return max(-low, self._lowest), min(high, self._highest)
+            return lowest, highest
+        return max(-low, lowest), min(high, highest)
 
 
 def _magnitude_above_all_but(allowed: float, counts: Array) -> float:
@@ -112,10 +114,10 @@ class Inputs:
         self.range, self.are_finite = Range(percentile), True
         self.moments: Moments | None = None  # until there is an element
 
-    def add(self, x: Array, as_rows: Callable[[Array], Array]) -> None:
+    def add(self, x: Array, as_rows: Callable[[Array], Array], channel_axis: int | None) -> None:
         self.are_finite &= bool(np.isfinite(x).all())
         if x.size and self.are_finite:
             rows = as_rows(x)
-            self.range.add(x)
+            self.range.add(x, channel_axis)
             self.moments = self.moments or Moments(len(rows), rows.shape[2])
             self.moments.add(rows)

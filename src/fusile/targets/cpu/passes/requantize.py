@@ -10,7 +10,7 @@ from fusile.ir.module import Instruction, Module
 from fusile.ops.fused import Fused
 from fusile.ops.pointwise import Add, Clip, Convert, Div, Mul, Relu, Round, Sub
 from fusile.ops.quantize import QuantizeLinear
-from fusile.passes.rewriting import rewrite, rule, scalar_value
+from fusile.passes.rewriting import constant_data, rewrite, rule, scalar_value
 from fusile.targets.cpu.ops.packed_quantized import RoundToByte
 
 _DEEPEST = 4  # a product's scale, its bias, a residual and an activation
@@ -55,8 +55,8 @@ def _divided(x: Instruction, divisor: Array, depth: int = _DEEPEST) -> Instructi
 @rule(RoundToByte)
 def _merge_scales(at: Instruction) -> Instruction | None:
     match at.inputs:
-        case [Instruction(Div(), [x, scale]), zero] if (divisor := scalar_value(scale)) is not None and divisor > 0:
-            steps = _divided(x, divisor)
+        case [Instruction(Div(), [x, scale]), zero] if (data := constant_data(scale)) is not None and (data > 0).all():
+            steps = _divided(x, data.reshape(()) if data.size == 1 else data)
             return at.op(steps, zero) if steps and steps.dims == at.dims else None
     return None
 
