@@ -3,17 +3,18 @@
 
     pip install onnxruntime onnx-ir pillow scikit-image transformers
     python make_zoo.py FOLDER resnet50 minilm smollm2_decode
-    python quantization.py FOLDER [resnet50 resnet50_noise minilm smollm2] [--threads 2] [--rounds 5]
+    python quantization.py FOLDER [resnet50 resnet50_noise minilm smollm2] [--threads 2] [--rounds 5] [--modes MODE ...]
 
 Errors are |y - y0| / |y0| against the float model, the mean over samples that no quantizer has seen. The engines of a
 table take turns in short slices, so that the machine's noise hits all alike. With --rounds 0, nothing is timed.
+With --modes, the other modes and ONNX Runtime's quantizers are left out.
 """
 
 import argparse
 import logging
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -37,6 +38,7 @@ HELD_OUT_PHOTOS = "chelsea", "rocket", "immunohistochemistry", "camera", "brick"
 WINDOWS, WINDOW = 4, 512  # tokens, for perplexity
 DECODED = 24  # tokens in each turn, after the 256 in the zoo's cache
 GROUP = 32
+UNCALIBRATED = "int8-weights", "int8-dynamic", "int4-weights", "int4-dynamic"
 SLICE_SECONDS = 0.3
 SPIN_SECONDS = 0.1  # for the last engine's threads to fall asleep
 
@@ -95,6 +97,10 @@ def onnxruntime_static(samples: list[Feeds], reduce_range: bool, source: Path, p
     quantize_static(source, path, Reader(), **options)
 
 
+def chosen(modes: Iterable[str], args) -> list[str]:
+    return [name for name in modes if not args.modes or name in args.modes]
+
+
 def compare_modes(
     title: str, path: Path, modes: dict[str, dict], rivals: dict[str, Callable], held_out: list[Feeds], args
 ) -> None:
@@ -108,10 +114,10 @@ def compare_modes(
         return Row(name, size, [f"{error:.2%}"], partial(median_seconds, run, feeds))
 
     rows = [row("float32", file_bytes(path), fusile.compile(path, threads=args.threads).run)]
-    for name, options in modes.items():
-        program = fusile.quantize(path, **options)
+    for name in chosen(modes, args):
+        program = fusile.quantize(path, **modes[name])
         rows.append(row(name, program.report.bytes, fusile.compile(program, threads=args.threads).run))
-    for name, write in rivals.items():
+    for name, write in () if args.modes else rivals.items():
         with TemporaryDirectory() as folder:
             write(path, copy := Path(folder, "model.onnx"))
             rows.append(row(f"ONNX Runtime, {name}", file_bytes(copy), session(copy, args.threads)))
@@ -145,6 +151,7 @@ def resnet50(args) -> None:
         "int8": {"calibration": samples},
         "int8, percentile 99.999": {"calibration": samples, "percentile": 99.999},
         **{mode: {"mode": mode} for mode in ("int8-dynamic", "int8-weights", "fp16", "bf16")},
+        "fp8": {"mode": "fp8", "calibration": samples},
     }
     path = args.folder / "resnet50.onnx"
     compare_modes("resnet50, on photographs", path, modes, static_rivals(samples), crops(HELD_OUT_PHOTOS), args)
@@ -171,8 +178,9 @@ def minilm(args) -> None:
     samples = [{"input_ids": x, "attention_mask": np.ones_like(x), "token_type_ids": 0 * x} for x in pieces]
     modes = {
         "int8": {"calibration": samples[:32]},
-        "int8, max_error 0.1": {"calibration": samples[:32], "max_error": 0.1},
-        **{mode: {"mode": mode} for mode in ("int8-dynamic", "int8-weights", "int4-weights", "fp16", "bf16")},
+        "int8, max_error 0.04": {"calibration": samples[:32], "max_error": 0.04},
+        **{mode: {"mode": mode} for mode in (*UNCALIBRATED, "fp16", "bf16")},
+        **{f"{mode}, calibrated": {"mode": mode, "calibration": samples[:32]} for mode in UNCALIBRATED[1::2]},
         "fp8": {"mode": "fp8", "calibration": samples[:32]},
     }
     rivals = {"dynamic int8": partial(quantize_dynamic, per_channel=True, reduce_range=True)}
@@ -239,10 +247,10 @@ def smollm2(args) -> None:
 
         return row(f"ONNX Runtime, MatMulNBits, {arithmetic} arithmetic", size, run, step)
 
-    rivals = [onnxruntime_row("float32", accuracy_level=1), onnxruntime_row("int8", accuracy_level=4)]
+    rivals = [] if args.modes else [onnxruntime_row("float32", 1), onnxruntime_row("int8", 4)]
     rows = [fusile_row("lossless", file_bytes(path), path)]
-    for mode, group in (("int8-weights", None), ("int4-weights", GROUP)):
-        program = fusile.quantize(path, mode, group_size=group)
+    for mode in chosen(UNCALIBRATED, args):
+        program = fusile.quantize(path, mode)
         rows.append(fusile_row(mode, program.report.bytes, program))
     print_table("smollm2, for each token", ["Perplexity"], rows + rivals, args.rounds)
 
@@ -255,6 +263,7 @@ if __name__ == "__main__":
     parser.add_argument("parts", nargs="*", metavar="PART")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--modes", nargs="+", metavar="MODE", help="as the tables name them")
     arguments = parser.parse_args()
     if unknown := set(arguments.parts) - set(PARTS):
         parser.error(f"there is no part {min(unknown)}; choose from {', '.join(PARTS)}")
