@@ -2,160 +2,160 @@
 """Check the GPU target on the card at hand, and then race it against PyTorch. Needs no network.
 
     pip install '.[gpu,dev]' transformers
-    python benchmarks/race_gpu.py [--no-checks] [MODEL:BATCH ...]
+    python benchmarks/race_gpu.py [--no-checks] [--logs FOLDER] [MODEL:BATCH ...]
 
-The models are built from their configurations, with seeded weights, and run in fp16. A time is the median latency of
-a call from tensors on the device to tensors on the device, with the wait for its result. The engines take turns.
+First each mechanism is checked alone against `ref`. One that fails is switched off for all that follows: the other
+tests, and the races. Each step is a process of its own, which is ended after five minutes. What it had compiled by then
+stays in the caches, so a second run gets further.
+
+With TRITON_INTERPRET=1 and the models tiny_resnet and tiny_bert, all this can be rehearsed without a card.
 """
 
 import argparse
-import copy
-import io
+import json
+import math
 import os
-import statistics
+import signal
 import subprocess
 import sys
+import tempfile
 import time
-import warnings
-from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
-
-os.environ.setdefault("HF_HUB_OFFLINE", "1")
+from typing import NamedTuple
 
 import torch
-import torch._inductor.config
-import transformers as hf
 
-import fusile
+from fusile import FusileError
+from fusile.targets.gpu.codegen.arch import MECHANISMS, SWITCH
+from fusile.targets.gpu.runtime.device import Device
 
-CHECKS = ["tests/gpu", "tests/targets/test_operators.py", "--ignore", "tests/gpu/test_compilation.py"]
-GOALS = {1: 1.2, 32: 0.9}  # times the speed of torch.compile
-SEQUENCE, ROUNDS, CALLS = 128, 15, 20
-
-Feeds = dict[str, torch.Tensor]
-
-
-class FirstOutput(torch.nn.Module):
-    def __init__(self, model: torch.nn.Module, names: list[str]) -> None:
-        super().__init__()
-        self.model, self.names = model, names
-
-    def forward(self, *inputs: torch.Tensor) -> torch.Tensor:
-        return self.model(**dict(zip(self.names, inputs, strict=True)))[0]
+ROOT = Path(__file__).resolve().parent.parent
+STEP_SECONDS = 300
+GOALS = {1: 1.3, 32: 1.0}  # times the speed of torch.compile, by the batch size
+RIVAL, OURS = "torch.compile", ("fusile", "fusile, tuned")
+ENGINES = ("eager", RIVAL, *OURS)
+PYTEST = ("-m", "pytest", "-q", "--suite-target", "gpu")
+WORKERS = ("-n", "auto", "--maxprocesses", "12")
 
 
-def resnet50(batch: int) -> tuple[torch.nn.Module, Feeds]:
-    model = hf.ResNetForImageClassification(hf.ResNetConfig(num_labels=1000))
-    for layer in model.modules():
-        if isinstance(layer, torch.nn.BatchNorm2d):
-            layer.momentum = 1.0
-        if isinstance(layer, hf.models.resnet.modeling_resnet.ResNetBottleNeckLayer):
-            layer.layer[-1].normalization.weight.fill_(0.2)  # as after training; at 1, the net magnifies rounding
-    model.train()(torch.randn(4, 3, 224, 224))  # gives batch norm real statistics
-    return model, {"pixel_values": torch.randn(batch, 3, 224, 224)}
+class Outcome(NamedTuple):
+    passed: bool
+    seconds: float
+    summary: str
 
 
-def bert_base(batch: int) -> tuple[torch.nn.Module, Feeds]:
-    """The last eighth of each sequence is padding."""
-    config = hf.BertConfig()
-    model = hf.BertModel(config, add_pooling_layer=False)
-    for name, parameter in model.named_parameters():
-        if name.endswith("bias"):
-            parameter.normal_(std=0.02)  # they start at zero, which an exporter would merge or drop
-    mask = (torch.arange(SEQUENCE) < SEQUENCE - SEQUENCE // 8).long().repeat(batch, 1)
-    return model, {"input_ids": torch.randint(config.vocab_size, (batch, SEQUENCE)), "attention_mask": mask}
+@dataclass
+class Steps:
+    logs: Path
+    off: set[str]
+
+    def run(self, name: str, *arguments: str) -> Outcome:
+        log, began = self.logs / f"{name}.log", time.perf_counter()
+        with log.open("w") as output:
+            process = subprocess.Popen(
+                [sys.executable, *arguments],
+                cwd=ROOT,
+                env=os.environ | {SWITCH: ",".join(self.off)},
+                stdout=output,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,
+            )
+        try:
+            status = process.wait(STEP_SECONDS)
+        except subprocess.TimeoutExpired:
+            return Outcome(False, STEP_SECONDS, f"FAILED: out of time; see {log}")
+        finally:
+            if process.returncode is None:  # with its workers, which hold the card too
+                os.killpg(process.pid, signal.SIGKILL)
+                process.wait()
+        last = log.read_text(errors="replace").strip().rpartition("\n")[2]
+        summary = f"FAILED with status {status}: {last[:100]}; see {log}" if status else last
+        return Outcome(not status, time.perf_counter() - began, summary)
+
+    def check(self, name: str, *tests: str) -> bool:
+        outcome = self.run(name, *PYTEST, *tests)
+        print(f"{name:24} {outcome.seconds:4.0f}  {outcome.summary}", flush=True)
+        return outcome.passed
+
+    def figures(self, model: str, batch: int, *engines: str) -> dict[str, dict[str, float]]:
+        """Empty if the step fails."""
+        name = f"{model}-{batch}-{engines[0].replace(', ', '-') if len(engines) == 1 else 'race'}"
+        output = self.logs / f"{name}.json"
+        outcome = self.run(name, "benchmarks/time_gpu.py", str(output), model, str(batch), *engines)
+        if not outcome.passed:
+            print(f"{model:11} {batch:5} {' and '.join(engines):14} {outcome.summary}", flush=True)
+        return json.loads(output.read_text()) if outcome.passed else {}
 
 
-MODELS = {"resnet50": resnet50, "bert_base": bert_base}
+def check_mechanisms(steps: Steps) -> bool:
+    """Switches off those that fail. If the plain kernels fail, the others cannot be told apart from them."""
+
+    def check(name: str) -> bool:
+        return steps.check(f"mechanisms-{name}", f"tests/gpu/test_mechanisms.py::test_mechanisms[{name}]")
+
+    if not check("none"):
+        steps.off |= set(MECHANISMS)
+        return False
+    failed = {name for name in MECHANISMS if not check(name)}
+    steps.off |= failed
+    return not failed and check("all")
 
 
-def build(name: str, batch: int) -> tuple[torch.nn.Module, Feeds, bytes]:
-    torch.manual_seed(0)
-    inner, feeds = MODELS[name](batch)
-    model, exported = FirstOutput(inner, list(feeds)).eval(), io.BytesIO()
-    with warnings.catch_warnings(action="ignore"):
-        torch.onnx.export(model, (*feeds.values(),), exported, input_names=[*feeds], dynamo=False, opset_version=17)
-    return model, feeds, exported.getvalue()
+def check_kernels(steps: Steps) -> bool:
+    files = [*sorted((ROOT / "tests/gpu").glob("test_*.py")), ROOT / "tests/targets/test_operators.py"]
+    wanted = (file for file in files if file.stem not in ("test_compilation", "test_mechanisms"))
+    passed = [steps.check(file.stem, *WORKERS, str(file)) for file in wanted]
+    return all(passed)
 
 
-def latencies(engines: dict[str, Callable[[], torch.Tensor]]) -> dict[str, float]:
-    samples: dict[str, list[float]] = {name: [] for name in engines}
-    for _ in range(ROUNDS):
-        for name, run in engines.items():
-            for _ in range(CALLS):
-                began = time.perf_counter()
-                run()
-                torch.cuda.synchronize()
-                samples[name].append(time.perf_counter() - began)
-    return {name: statistics.median(taken) for name, taken in samples.items()}
-
-
-def race(name: str, batch: int) -> bool:
-    model, feeds, exported = build(name, batch)
-    feeds = {key: value.cuda() for key, value in feeds.items()}
-    exact = model.cuda()(*feeds.values())
-    half = copy.deepcopy(model).to(torch.float16, memory_format=torch.channels_last)
-    halves = [x.to(torch.float16, memory_format=torch.channels_last) if x.ndim == 4 else x for x in feeds.values()]
-
-    def ours(tune: bool) -> Callable[[], torch.Tensor]:
-        engine = fusile.compile(exported, "gpu", precision="fp16", offload_copy=False, tune=tune)
-        return lambda: engine.run(feeds)[0]
-
-    def theirs(module: Callable[..., torch.Tensor]) -> Callable[[], torch.Tensor]:
-        return lambda: module(*halves)
-
-    torch.compiler.reset()
-    makers = {
-        "eager": lambda: theirs(half),
-        "torch.compile": lambda: theirs(torch.compile(half, mode="max-autotune", dynamic=False)),
-        "fusile": lambda: ours(tune=False),
-        "fusile, tuned": lambda: ours(tune=True),
+def race(steps: Steps, model: str, batch: int) -> bool:
+    """Each engine first starts alone, which fills its caches. Those that did then take turns in one process."""
+    alone = {engine: figures for engine in ENGINES for figures in steps.figures(model, batch, engine).values()}
+    together = steps.figures(model, batch, *alone) if len(alone) > 1 else alone
+    speeds = {
+        engine: together[RIVAL]["seconds"] / figures["seconds"] if RIVAL in together else math.nan
+        for engine, figures in together.items()
     }
-    engines, starts, errors = {}, {}, {}
-    for label, make in makers.items():
-        began, engines[label] = time.perf_counter(), make()
-        for _ in range(4):  # graphs are captured in the second call or the third
-            errors[label] = ((engines[label]().float() - exact).norm() / exact.norm()).item()
-        starts[label] = time.perf_counter() - began
-    seconds = latencies(engines)
-    for label, taken in seconds.items():
-        figures = (
-            f"{taken * 1e3:7.3f} {seconds['torch.compile'] / taken:6.2f} {errors[label]:8.1e} {starts[label]:7.0f}"
-        )
-        print(f"{name:10} {batch:5} {label:14} {figures}", flush=True)
-    right = all(errors[label] < max(2 * errors["eager"], 1e-3) for label in ("fusile", "fusile, tuned"))
-    return right and seconds["torch.compile"] / seconds["fusile, tuned"] >= GOALS.get(batch, 0)
+    for engine, figures in together.items():
+        cells = f"{figures['seconds'] * 1e3:9.3f} {speeds[engine]:6.2f} {figures['error']:8.1e}"
+        print(f"{model:11} {batch:5} {engine:14} {cells} {alone[engine]['start']:7.0f}", flush=True)
+    if len(together) < len(ENGINES):
+        return False
+    right = all(together[engine]["error"] < max(2 * together["eager"]["error"], 1e-3) for engine in OURS)
+    fast = speeds[OURS[-1]] >= (goal := GOALS.get(batch, 0))
+    verdict = f"results are {'right' if right else 'WRONG'}; the goal of {goal} is {'met' if fast else 'MISSED'}"
+    print(f"{model:11} {batch:5} {verdict}", flush=True)
+    return right and fast
+
+
+def contest(text: str) -> tuple[str, int]:
+    model, batch = text.split(":")
+    return model, int(batch)
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("races", nargs="*", default=[f"{name}:{batch}" for name in MODELS for batch in GOALS])
+    usual = [(model, batch) for model in ("resnet50", "bert_base") for batch in GOALS]
+    parser.add_argument("races", nargs="*", type=contest, default=usual, metavar="MODEL:BATCH")
     parser.add_argument("--no-checks", action="store_true")
+    parser.add_argument("--logs", type=Path, help="a folder for each step's output; by default a new one")
     arguments = parser.parse_args()
-    if not torch.cuda.is_available():
-        sys.exit("PyTorch finds no GPU.")
-    checks = [
-        sys.executable,
-        "-m",
-        "pytest",
-        "-q",
-        "-n",
-        "auto",
-        "--maxprocesses",
-        "12",
-        "--suite-target",
-        "gpu",
-        *CHECKS,
-    ]
-    if not arguments.no_checks and subprocess.run(checks, cwd=Path(__file__).parent.parent, check=False).returncode:
-        return 1
-    torch.set_grad_enabled(False)
-    torch.backends.cudnn.benchmark, torch.backends.cudnn.allow_tf32 = True, False  # float32 is the reference
-    torch._inductor.config.freezing = True  # lets it fold batch norms and merge weights, as Fusile does
-    print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}")
-    print(f"{'model':10} {'batch':5} {'engine':14} {'ms':>7} {'speed':>6} {'error':>8} {'start s':>7}")
-    met = [race(name, int(batch)) for name, batch in (text.split(":") for text in arguments.races)]
-    return 0 if all(met) else 1
+    try:
+        device = Device()
+    except FusileError as error:
+        sys.exit(str(error))
+    steps = Steps((arguments.logs or Path(tempfile.mkdtemp(prefix="fusile-gpu-"))).resolve(), set(device.arch.off))
+    steps.logs.mkdir(parents=True, exist_ok=True)
+    print(f"{device.name}, PyTorch {torch.__version__}. Logs are in {steps.logs}")
+    passed = []
+    if not arguments.no_checks:
+        print(f"\n{'check':24} {'s':>4}  result", flush=True)
+        passed += [check_mechanisms(steps), check_kernels(steps)]
+    print(f"\nSwitched off: {', '.join(sorted(steps.off)) or 'nothing'}")
+    print(f"{'model':11} {'batch':5} {'engine':14} {'ms':>9} {'speed':>6} {'error':>8} {'start s':>7}", flush=True)
+    passed += [race(steps, model, batch) for model, batch in arguments.races]
+    return 0 if all(passed) else 1
 
 
 if __name__ == "__main__":

@@ -144,3 +144,13 @@ def test_weights_stay_narrow(seed):
     [product] = check(model, folded, *calls, tolerance=tolerance, floor=floor, precision=precision)
     a, levels = product.inputs[:2]
     assert (a.dtype.itemsize, levels.dtype.itemsize, levels.dims[0]) == (4 if seed < 4 else 2, 1, depth // per_byte)
+
+
+@pytest.mark.parametrize("weights", [np.int8, E4M3, ml_dtypes.int4])
+def test_a_saved_engine_keeps_its_narrow_products(weights, rng, tmp_path, compilations):
+    narrow = weights is ml_dtypes.int4
+    model = narrow_weights(weights, 3, 64, 9, 32) if narrow else quantized_product(weights, weights, 3, 64, 9)
+    engine, feeds = fusile.compile(model, "gpu"), {"x": rng.standard_normal((1, 3, 64)[not narrow :], np.float32)}
+    engine.save(tmp_path / "product.fusile")
+    assert_same(fusile.load(tmp_path / "product.fusile").run(feeds), engine.run(feeds), 0)
+    assert len(compilations) == 1

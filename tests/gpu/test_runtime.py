@@ -207,7 +207,8 @@ def test_a_bad_index_in_a_loop_is_reported_and_then_forgotten():
     engine, feeds = fusile.compile(model, "gpu"), {"table": [1, 2, 3, 9], "start": 0}
     with pytest.raises(FusileError, match="index 9 is outside"):
         engine.run({**feeds, "steps": 7})
-    assert engine.run({**feeds, "steps": 4}) == [9]
+    for twin in (engine, pickle.loads(pickle.dumps(engine))):
+        assert twin.run({**feeds, "steps": 4}) == [9]
 
 
 @pytest.mark.parametrize("on_device", [True, False])
