@@ -18,7 +18,7 @@ from tests.pytorch.samples import DECOMPOSITIONS, OPERATORS, SAMPLES, Outcome, c
 
 PAGE = """# PyTorch's operators
 
-`make docs` writes this page, from up to {samples} samples of each of the {total} entries in the OpInfo database of
+`make docs` writes this page, from up to {samples} samples of each of {total} entries in the OpInfo database of
 PyTorch {version}. They are of float32, or else of int64. [PyTorch](pytorch.md) explains host steps.
 
 ## Core ATen
@@ -33,7 +33,7 @@ Fusile imports all that these {count} entries do in the samples:
 
 {compiled}
 
-PyTorch cannot trace these into one graph without Dynamo's help, so the samples say nothing of them:
+These have no such sample for the CPU, or PyTorch cannot trace them as one graph:
 
 {untraced}
 

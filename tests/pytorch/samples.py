@@ -19,7 +19,8 @@ from fusile.frontends.torch.tensors import Untranslatable
 from fusile.targets import Options, find_target
 from tests.pytorch.eager import assert_close
 
-OPERATORS = {info.full_name: info for info in op_db if not info.name.startswith("jiterator")}  # those need CUDA
+# Left out are those that need CUDA, or take sparse tensors.
+OPERATORS = {info.full_name: info for info in op_db if not info.name.startswith(("jiterator", "sparse."))}
 DECOMPOSITIONS = decompositions()
 SAMPLES = 3
 SEED = 42  # the entries of random operators set this one themselves
@@ -46,7 +47,8 @@ def samples(name, dtypes=(torch.float32, torch.int64), count=SAMPLES):
     return found[:count]
 
 
-def run(name, sample, target="ref", dynamic=False):
+def run(name, sample, target="ref", dynamic=False, widened=False):
+    """With `widened`, eager mode computes in float32 what is given and returned in bfloat16."""
     leaves, nesting = tree_flatten((sample.input, sample.args, sample.kwargs))
     tensors, outcome = [leaf for leaf in leaves if torch.is_tensor(leaf)], Outcome()
 
@@ -74,7 +76,11 @@ def run(name, sample, target="ref", dynamic=False):
         mock.patch.object(importer, "call_pytorch", note),
     ):
         torch.manual_seed(SEED)
-        outcome.expected = function(*copy.deepcopy(tensors))
+        if widened:
+            wide = function(*(x.float() if x.dtype == torch.bfloat16 else x.clone() for x in tensors))
+            outcome.expected = [x.bfloat16() for x in wide]
+        else:
+            outcome.expected = function(*copy.deepcopy(tensors))
         try:
             with kept_whole():
                 compiled = aot_function(function, compile_graph, decompositions=DECOMPOSITIONS, dynamic=dynamic)
@@ -86,10 +92,10 @@ def run(name, sample, target="ref", dynamic=False):
     return outcome
 
 
-def checked(name, sample, target="ref", dynamic=False):
+def checked(name, sample, target="ref", dynamic=False, widened=False):
     """`run`, which fails unless the results are eager's. Sizes that depend on data can only be traced as symbols."""
-    outcome = run(name, sample, target, dynamic)
-    outcome = outcome if outcome.traced or dynamic else run(name, sample, target, dynamic=True)
+    outcome = run(name, sample, target, dynamic, widened)
+    outcome = outcome if outcome.traced or dynamic else run(name, sample, target, True, widened)
     if outcome.traced and OPERATORS[name].has_nondeterministic_output | ("empty" in name):
         assert [(x.shape, x.dtype) for x in outcome.actual] == [(x.shape, x.dtype) for x in outcome.expected]
     elif outcome.traced:

@@ -53,6 +53,7 @@ BOUNDARIES = {
     "gaps": lambda x: x.exp()[:, ::2],
     "an offset": lambda x: x.exp()[2:],
     "expanded": lambda x: x.sum(0).expand(3, -1),
+    "strides of its own": lambda x: (torch.empty_strided((3, 2), (0, 2)).fill_(2), x + 1),
     "no axis": lambda x: x.sum(),
     "no element": lambda x: x[:0] + 1,
     "chunks": lambda x: x.exp().chunk(2, 1),
@@ -270,15 +271,17 @@ def test_host_steps_stay_within_the_graph(name, dynamic, engines):
     assert len(engines) == 1 and engines[0].host_steps
 
 
-def test_a_failed_assertion_is_raised():
+def test_a_failed_assertion_is_raised(engines):
     def function(x):
-        torch._assert_async(x.sum() > 0, "it must be positive")
+        torch._assert_async(x.sum() > 0, "{x} must be positive")
         return x + 1
 
     ours = compiled(function)
-    assert_like_eager(function, torch.ones(3), ours=ours)
-    with pytest.raises(fusile.FusileError, match="it must be positive"):
-        ours(-torch.ones(3))
+    for _ in range(2):
+        assert_like_eager(function, torch.ones(3), ours=ours)
+        with pytest.raises(fusile.FusileError, match=r"\{x\} must be positive"):
+            ours(-torch.ones(3))
+    assert [each.host_steps for each in engines] == [[]]
 
 
 def test_a_graph_on_another_device_runs_in_pytorch(engines, caplog):

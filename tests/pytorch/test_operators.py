@@ -20,6 +20,8 @@ ENTRIES = defaultdict(set)
 for _operator, _entry in re.findall(r"^\| `(.+?)` \| `?(.*?)`? \|$", TABLE, re.MULTILINE):
     ENTRIES[_entry].add(_operator)
 WITHOUT_ENTRY = ENTRIES.pop("")
+# By eager mode. Fusile rounds once, so it is held to eager mode's result in float32.
+ROUNDED_AT_EACH_STEP = {"_unsafe_masked_index_put_accumulate", "grid_sampler_2d", "grid_sampler_3d"}
 
 
 def test_the_table_is_current():
@@ -33,8 +35,10 @@ def test_samples(name):
     """The first is compiled for the CPU. Other tests hold its kernels to `ref`, which is quicker."""
     outcomes = [checked(name, sample, "ref" if at else "cpu") for at, sample in enumerate(samples(name))]
     assert {short(op) for each in outcomes if not each.left_to_pytorch for op in each.operators} >= ENTRIES[name]
-    for dtype in (torch.int32, torch.bfloat16):
-        for sample in samples(name, [dtype], 1):
+    if name != "topk":  # coarse types have equal elements, and which of those it picks is left open
+        for sample in samples(name, [torch.bfloat16], 1):
+            checked(name, sample, widened=name in ROUNDED_AT_EACH_STEP)
+        for sample in samples(name, [torch.int32], 1):
             checked(name, sample)
 
 
@@ -65,6 +69,7 @@ CASES = {
     "__rshift__.Tensor": lambda x: (operator.rshift, whole(9, limit=99) - 50, whole(9)),
     "_adaptive_avg_pool2d": lambda x: (aten._adaptive_avg_pool2d, x, [3, 2]),
     "_adaptive_avg_pool3d": lambda x: (aten._adaptive_avg_pool3d, x, [2, 3, 2]),
+    "_assert_async.msg": lambda x: (functional.one_hot, whole(9), 5),
     "_batch_norm_no_update": lambda x: (
         first_of(aten._batch_norm_no_update),
         x,

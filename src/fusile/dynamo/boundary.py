@@ -115,6 +115,13 @@ def _finisher(example: Any) -> Callable[[Any], Any]:
         if layout and dense:  # even an axis of size 1 has the stride that PyTorch gives it
             return tensor.to(device).as_strided_(*layout)
         tensor = tensor.to(device).permute(order)
-        return tensor.new_empty_strided(*layout).copy_(tensor) if layout else tensor.detach()
+        return _laid_out(tensor, *layout) if layout else tensor.detach()
 
     return finish
+
+
+def _laid_out(tensor: torch.Tensor, sizes: Sequence[int], strides: Sequence[int]) -> torch.Tensor:
+    """PyTorch refuses to write along an axis of stride 0."""
+    result, distinct = tensor.new_empty_strided(sizes, strides), tuple(slice(None if s else 1) for s in strides)
+    result[distinct] = tensor[distinct]
+    return result
