@@ -53,7 +53,6 @@ BOUNDARIES = {
     "gaps": lambda x: x.exp()[:, ::2],
     "an offset": lambda x: x.exp()[2:],
     "expanded": lambda x: x.sum(0).expand(3, -1),
-    "strides of its own": lambda x: (torch.empty_strided((3, 2), (0, 2)).fill_(2), x + 1),
     "no axis": lambda x: x.sum(),
     "no element": lambda x: x[:0] + 1,
     "chunks": lambda x: x.exp().chunk(2, 1),
@@ -76,6 +75,10 @@ def test_types_strides_mutations_and_aliases_are_eagers(name, dynamic):
 )
 def test_inputs_may_have_any_layout(view):
     assert_like_eager(lambda x: x.cos() + x, view(torch.randn(4, 6)))
+
+
+def test_a_result_may_overlap_itself():
+    assert compiled(lambda x: x.new_empty_strided((3, 2), (0, 2)))(torch.ones(1)).stride() == (0, 2)
 
 
 def test_inputs_that_overlap_see_each_others_changes():
@@ -294,7 +297,7 @@ def test_graphs_that_need_gradients_run_in_pytorch_after_one_warning(engines, mo
     monkeypatch.setattr(fusile.dynamo, "_warned", False)
     module, x = nn.Linear(4, 3), torch.randn(2, 4)
     twin, ours = copy.deepcopy(module), compiled(module)
-    with torch.enable_grad(), warnings.catch_warnings(record=True) as caught:
+    with torch.enable_grad(), warnings.catch_warnings(record=True, action="always") as caught:
         for each in (ours, twin):
             (each(x).sum() + each(x[0]).sum()).backward()
     assert_close(module.weight.grad, twin.weight.grad)
