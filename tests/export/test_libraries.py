@@ -65,7 +65,7 @@ def test_results_that_no_kernel_writes():
 @pytest.mark.parametrize(
     ("system", "cpu"), [(HOST, None), (ARM, "generic"), (ARM, "neoverse-n1"), (ARM, "neoverse-v1")]
 )
-@pytest.mark.parametrize("mode", ["int8-dynamic", "int4-weights"])
+@pytest.mark.parametrize("mode", ["int8-dynamic", "int4-dynamic", "int4-weights"])
 def test_quantized_models(mode, system, cpu):
     model, feeds = decoder()
     quantized = fusile.quantize(model, mode, progress=False)

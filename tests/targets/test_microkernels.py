@@ -9,7 +9,8 @@ import pytest
 from fusile.ir.dtypes import BFLOAT16, FLOAT32, FLOAT64, INT8, INT16, INT32, UINT8
 from fusile.targets.cpu.codegen.isa import Isa, host_isa
 from fusile.targets.cpu.codegen.jit import Library, assembly, objects_of
-from fusile.targets.cpu.microkernels.catalogue import KINDS, microkernels_for
+from fusile.targets.cpu.kernels.integer_blocks import _Panel, _routine
+from fusile.targets.cpu.microkernels.catalogue import KINDS, block_microkernel, microkernels_for
 from fusile.targets.cpu.microkernels.routines import row_routine, streams_of, strip_routine
 from fusile.targets.cpu.ops.packed import Pack, as_words
 
@@ -103,3 +104,11 @@ def test_each_processor_gets_its_instruction(name):
     code = assembly(strip_routine(micro, micro.word, micro.vectors), micro.isa)
     hottest = max(re.split(r"^\.?LBB\w+:", code, flags=re.MULTILINE), key=lambda x: len(re.findall(instruction, x)))
     assert len(re.findall(instruction, hottest)) >= micro.unroll * micro.rows * micro.vectors // micro.chain
+
+
+@pytest.mark.parametrize("name", ["AVX-512 bytes", "AVX-VNNI", "AVX-512 VNNI", "NEON dot products"])
+def test_blocks_of_activations_get_the_instruction_too(name):
+    isa, _, instruction = OFFERS[name]
+    micro = block_microkernel(isa)
+    routine = _routine(replace(micro, chain=8 if micro.saturates else 1), _Panel(32, 1, False, BFLOAT16, None))
+    assert len(re.findall(instruction, assembly(routine, isa))) >= micro.rows * micro.vectors
