@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from fusile.dynamo import backend, boundary
+from fusile.compat._dynamo import backend, boundary
 from fusile.targets import find_target
 from tests.pytorch.eager import assert_like_eager
 

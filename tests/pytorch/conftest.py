@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from fusile.dynamo import boundary
+from fusile.compat._dynamo import boundary
 
 
 @pytest.fixture(autouse=True)

@@ -11,7 +11,7 @@ from functorch.compile import aot_function, make_boxed_func
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
-from fusile.dynamo import boundary
+from fusile.compat._dynamo import boundary
 from fusile.frontends.torch import importer
 from fusile.frontends.torch.decompositions import decompositions, kept_whole
 from fusile.frontends.torch.site import operator_name

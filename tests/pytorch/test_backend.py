@@ -12,7 +12,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-import fusile.dynamo
+import fusile.compat._dynamo
 from fusile.runtime.engine import Engine
 from tests.pytorch.eager import assert_close, assert_like_eager, compiled
 
@@ -294,7 +294,7 @@ def test_a_graph_on_another_device_runs_in_pytorch(engines, caplog):
 
 
 def test_graphs_that_need_gradients_run_in_pytorch_after_one_warning(engines, monkeypatch):
-    monkeypatch.setattr(fusile.dynamo, "_warned", False)
+    monkeypatch.setattr(fusile.compat._dynamo, "_warned", False)
     module, x = nn.Linear(4, 3), torch.randn(2, 4)
     twin, ours = copy.deepcopy(module), compiled(module)
     with torch.enable_grad(), warnings.catch_warnings(record=True, action="always") as caught:

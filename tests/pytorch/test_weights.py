@@ -10,7 +10,7 @@ import pytest
 import torch
 from torch import nn
 
-from fusile.dynamo.watch import Watch
+from fusile.compat._dynamo.watch import Watch
 from tests.pytorch.eager import assert_close, assert_like_eager, compiled
 
 

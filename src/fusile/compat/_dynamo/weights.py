@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from fusile.dynamo.watch import Watch
+from fusile.compat._dynamo.watch import Watch
 from fusile.runtime.engine import Engine
 
 _FEW_CALLS = 8

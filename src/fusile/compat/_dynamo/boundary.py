@@ -16,7 +16,7 @@ import torch
 from torch.fx import GraphModule, Node
 
 from fusile.api import build_engine
-from fusile.dynamo.weights import Engines
+from fusile.compat._dynamo.weights import Engines
 from fusile.frontends.torch.importer import import_graph, with_weights
 from fusile.frontends.torch.site import base_of, traced, viewed
 from fusile.frontends.torch.tensors import Untranslatable, is_dense, memory_order, to_array, to_tensor

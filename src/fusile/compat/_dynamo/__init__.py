@@ -13,7 +13,7 @@ from torch._guards import TracingContext
 from torch.fx import GraphModule
 from torch.utils._pytree import tree_leaves
 
-from fusile.dynamo.boundary import hand_over
+from fusile.compat._dynamo.boundary import hand_over
 from fusile.errors import FusileError
 from fusile.frontends.torch.decompositions import decompositions, kept_whole
 from fusile.frontends.torch.site import traced
