@@ -50,6 +50,11 @@ def _warps(elements: int, per_thread: int, arch: Arch) -> int:
     return min(max(elements // (per_thread * arch.warp_size), 1), 8)
 
 
+def _stretch(blocks: int, arch: Arch) -> int:
+    """The interpreter takes milliseconds for a block of any size, so it gets larger ones where there would be many."""
+    return min(power_of_two(blocks // 128), 32) if arch.interpreted else 1
+
+
 def element_plans(rows: int, columns: int, arch: Arch, widest: int = 1024) -> list[Plan]:
     """Smaller blocks for a small tensor, so that more processors share it."""
     elements = (
@@ -64,6 +69,7 @@ def row_plans(rows: int, columns: int, along_memory: bool, arch: Arch) -> list[P
     """For reductions. A row that runs across memory needs neighbours in its block, for the loads to coalesce."""
     least = 1 if along_memory else min(power_of_two(rows), 32)
     width = power_of_two(columns) if power_of_two(columns) * least <= _LONGEST_ROW else _LONGEST_ROW // 4 // least
+    width *= _stretch(columns // width, arch)
     most = max(power_of_two(rows // arch.processors) // 2, least)
     plans = [
         Plan(height, width, warps=_warps(height * width, per_thread, arch), looped=not 0 < columns <= width)
@@ -121,7 +127,8 @@ def product_plans(stack: int, rows: int, columns: int, depth: int, dtype: DType,
                     Plan(height, width, deep, splits, warps, stages, rows_first=rows < columns)
                     for stages in _stages((height + width) * deep * dtype.itemsize, max(steps // splits, 1), arch)
                 ]
-    return sorted(plans, key=lambda plan: _cycles(plan, stack, rows, columns, depth, dtype, on_matrix_units, arch))
+    plans.sort(key=lambda plan: _cycles(plan, stack, rows, columns, depth, dtype, on_matrix_units, arch))
+    return [replace(plan, rows=plan.rows * _stretch(rows // plan.rows, arch)) for plan in plans]
 
 
 def _cycles(
