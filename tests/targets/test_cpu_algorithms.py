@@ -97,3 +97,15 @@ def test_a_single_row_takes_few_panels_in_parts(compiled_once, depth, columns, r
     source.main.add_instruction(fusile.make_op("matmul"), source.main.parameters["x"], source.main.add_literal(weights))
     feeds = random_feeds(source, n=1)
     assert_same(compiled_once(source).run(feeds), [feeds["x"] @ weights])
+
+
+@pytest.mark.parametrize(
+    ("source", "result", "compiles"),
+    [("f32", "int32", True), ("u64", "float64", True), ("f16", "int16", False), ("u8", "bool", False)],
+)
+def test_a_bitcast_keeps_every_bit(source, result, compiles, rng):
+    engine = compile_for(program(f"main(x: {source}[n]):\n return bitcast(x, dtype='{result}')"))
+    [(_, shape)] = engine.inputs
+    x = rng.integers(2 if result == "bool" else 256, size=999 * shape.dtype.itemsize, dtype=np.uint8).view(shape.dtype)
+    assert engine.run({"x": x})[0].tobytes() == x.tobytes()
+    assert (engine.host_steps == []) == compiles

@@ -13,6 +13,7 @@ from fusile.ir.dtypes import FLOAT32, INT32, DType, finite_range, working_type
 from fusile.ir.module import Instruction, ancestors
 from fusile.ir.op import Op
 from fusile.ops import pointwise
+from fusile.ops.conversions import BitCast
 from fusile.targets.common.pointwise import Primitives, integer_power, number_in, squaring_step
 from fusile.targets.cpu.codegen import mathlib
 from fusile.targets.cpu.codegen.function import Function
@@ -77,6 +78,7 @@ EMITTERS: dict[type[Op], Callable[..., Value]] = {
     pointwise.Atan: mathlib.atan,
     pointwise.Tanh: mathlib.tanh,
     pointwise.Erf: mathlib.erf,
+    BitCast: Value.bitcast,
     RoundToByte: _round_to_byte,
     RoundToFloat8: _round_to_float8,
 }
@@ -101,7 +103,7 @@ def emit_chain(
         elif at in sources:
             known[at] = sources[at][index]
         else:
-            attributes = at.op.attributes if isinstance(at.op, RoundToFloat8) else {}
+            attributes = at.op.attributes if isinstance(at.op, BitCast | RoundToFloat8) else {}
             result = EMITTERS[type(at.op)](*(known[operand] for operand in at.inputs), **attributes)
             known[at] = rounded_to(result.convert(working_type(at.dtype)), at.dtype)
     return known[wanted]

@@ -6,9 +6,11 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from fusile.ir.dims import Size
+from fusile.ir.dtypes import BOOL, working_type
 from fusile.ir.module import Instruction
 from fusile.ir.op import Op
 from fusile.ir.shape import Shape, TupleShape
+from fusile.ops.conversions import BitCast
 from fusile.ops.memory import unwrapped
 from fusile.ops.reduce import Reduce
 from fusile.ops.window import Convolution
@@ -43,6 +45,8 @@ def has_kernel(at: Instruction) -> bool:
         type(shape) is not Shape or shape.dtype not in NATIVE_TYPES for shape in (*at.result_shapes, *at.input_shapes)
     ):
         return False
+    if isinstance(op, BitCast):  # registers hold booleans and 16-bit floats in other forms
+        return all(BOOL != dtype == working_type(dtype) for dtype in (at.dtype, at.inputs[0].dtype))
     if isinstance(op, Convolution):
         return is_depthwise(at) or narrow_filters(at) > 0
     return isinstance(op, Reduce) or type(op) in EMITTERS or has_writer(op)
