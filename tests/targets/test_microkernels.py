@@ -74,7 +74,7 @@ def call(code, isa, *arguments):
 
 
 def test_no_kind_goes_untested():
-    assert {tiles(name)[0].name for name in OFFERS} == set(KINDS)
+    assert {tiles(name)[0].name for name in OFFERS} == set(KINDS) - {"amx_bf16", "amx_int8"}  # see test_matrix_unit.py
 
 
 @pytest.mark.parametrize("name", EXECUTABLE)

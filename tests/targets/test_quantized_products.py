@@ -19,7 +19,7 @@ from tests.programs import WIDTHS, compile_for
 
 
 def without_vnni(isa):
-    return replace(isa, features=",".join(x for x in isa.features.split(",") if "vnni" not in x))
+    return replace(isa, features=",".join(x for x in isa.features.split(",") if "vnni" not in x and "amx" not in x))
 
 
 MACHINES = {

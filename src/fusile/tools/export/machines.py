@@ -33,7 +33,9 @@ _X86 = {
     "gfni": "CPUID(7, 0, ECX, 8)",
     "avx512vnni": "CPUID(7, 0, ECX, 11)",
     "avx512bf16": "CPUID(7, 1, EAX, 5)",
+    "amx-tile": "CPUID(7, 0, EDX, 24) && system_saves(0x60000) && may_use_tiles()",
     "amx-bf16": "CPUID(7, 0, EDX, 22)",
+    "amx-int8": "CPUID(7, 0, EDX, 25)",
 }
 _LINUX_ARM = {
     "lse": "getauxval(AT_HWCAP) >> 8 & 1",

@@ -12,6 +12,7 @@ import llvmlite.binding as llvm
 
 from fusile.ir.dtypes import DType, working_type
 
+_ARCH_PRCTL, _REQUEST_STATE, _TILE_DATA = 158, 0x1023, 18
 _HWCAP, _HWCAP2 = 16, 26
 _ARM_FEATURES = {"dotprod": (_HWCAP, 20), "i8mm": (_HWCAP2, 13), "bf16": (_HWCAP2, 14)}  # and the bits that tell them
 
@@ -46,6 +47,8 @@ def host_isa() -> Isa:
     triple = llvm.get_process_triple()
     if triple.startswith("aarch64") and sys.platform == "linux":
         features.update(_arm_features())
+    if features.get("amx-tile") and sys.platform == "linux" and not _may_use_amx():
+        features.update({name: False for name in features if name.startswith("amx")})
     isa = isa_with(triple, llvm.get_host_cpu_name(), (name for name, present in features.items() if present))
     first, second = _cache_sizes() or (isa.first_cache, isa.second_cache)
     return replace(isa, features=features.flatten(), first_cache=first, second_cache=second)
@@ -56,6 +59,11 @@ def isa_with(triple: str, cpu: str, features: Iterable[str]) -> Isa:
     vector_bytes = 64 if "avx512f" in names else 32 if "avx" in names else 16
     registers = 16 if triple.startswith("x86") and vector_bytes < 64 else 32
     return Isa(triple, cpu, ",".join(f"+{name}" for name in names), vector_bytes, registers)
+
+
+def _may_use_amx() -> bool:
+    """Linux wants a process to ask, since the registers enlarge a signal's frame. Threads and forks inherit it."""
+    return bool(ctypes.CDLL(None).syscall(*map(ctypes.c_long, (_ARCH_PRCTL, _REQUEST_STATE, _TILE_DATA))) == 0)
 
 
 def _arm_features() -> dict[str, bool]:

@@ -94,7 +94,7 @@ class BlockedProduct:
         axes = list(zip(dims, strides[0], strict=True))
         self.run = axes.pop()[0] if axes and axes[-1][1] == 1 else 1
         self.grain = UNROLL * self.tile.per_word  # of which pieces are made
-        self.pieces = Split.at_most(ceil_divide(self.run, self.grain), self.op.block_depth // self.grain)
+        self.pieces = Split.at_most(ceil_divide(self.run, self.grain), max(self.op.block_depth // self.grain, 1))
         fits = axes and typical(axes[-1][0] * self.run) <= self.op.block_depth and self.pieces.blocks == 1
         self.taps: tuple[Size, Size] = axes.pop() if fits else (1, 0)
         self.outer_taps = axes
@@ -131,14 +131,17 @@ class BlockedProduct:
         self, batch: list[Value], first_row: Value, rows: Value, first: Value, last: Value, then: Value
     ) -> None:
         """The arguments are as in `Task`."""
-        k, tile = self.k, self.tile
-        self.sums = k.scratch(self.result.anchor.dtype, self.column_blocks.longest, self.height, tile.columns)
+        k = self.k
         self.offsets = k.scratch(INT64, self.height)
         with k.loop(rows) as row:
             index = zip(k.unravel(first_row + row, self.row_dims), self.row_strides, strict=True)
             self.offsets[(row,)] = sum((at * stride for at, stride in index), k.index(0))
         operands = self.a.at(*batch).pointer, self.b.at(*batch), self.result.map(lambda x: x.at(*batch))
-        task = Task(batch, *operands, first_row, rows, first, last, then)
+        self._compute(Task(batch, *operands, first_row, rows, first, last, then))
+
+    def _compute(self, task: Task) -> None:
+        k, tile, rows = self.k, self.tile, task.rows
+        self.sums = k.scratch(self.result.anchor.dtype, self.column_blocks.longest, self.height, tile.columns)
         # Whole tiles of a shallow product go through the epilogue straight from their registers.
         inlined = rows - rows % tile.rows if self.inlines else k.index(0)
         lone = k.constant(False, BOOL)

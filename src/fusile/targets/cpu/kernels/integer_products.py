@@ -8,6 +8,7 @@ from fusile.targets.cpu.codegen.tensor import Tensor
 from fusile.targets.cpu.codegen.value import Value
 from fusile.targets.cpu.kernels.blocked import BlockedProduct, Task
 from fusile.targets.cpu.kernels.epilogue import Epilogue
+from fusile.targets.cpu.kernels.matrix_unit import MatrixUnitProduct
 from fusile.targets.cpu.kernels.products import as_matrices
 from fusile.targets.cpu.kernels.registry import kernel
 from fusile.targets.cpu.kernels.winograd import Winograd
@@ -25,12 +26,19 @@ from fusile.targets.cpu.ops.packed_quantized import (
 @kernel(PackedIntegerMatMul)
 def integer_matmul(k: Kernel, op: PackedIntegerMatMul, result: Epilogue, a: Tensor, *panels: Tensor) -> None:
     lines, places = (each.at(0) for each in panels)
-    _IntegerProduct(k, op, result, a, lines, places).write()
+    _write(k, op, result, a, lines, places)
 
 
 @kernel(PackedIntegerConvolution)
 def integer_convolution(k: Kernel, op: PackedIntegerConvolution, result: Epilogue, x: Tensor, *panels: Tensor) -> None:
-    _IntegerProduct(k, op, *as_matrices(op, result, x), *panels).write()
+    _write(k, op, *as_matrices(op, result, x), *panels)
+
+
+def _write(k: Kernel, op: BlockedIntegers, result: Epilogue, a: Tensor, lines: Tensor, places: Tensor) -> None:
+    if op.on_matrix_unit:  # whose plans are only for weights that do not spill
+        MatrixUnitProduct(k, op, result, a, lines, len(lines.dims) - 3).write()
+    else:
+        _IntegerProduct(k, op, result, a, lines, places).write()
 
 
 class _IntegerProduct(BlockedProduct):

@@ -1,6 +1,6 @@
 """Copying the right operand of a product into panels."""
 
-from fusile.ir.dims import static
+from fusile.ir.dims import Size, ceil_divide, static
 from fusile.targets.cpu.codegen.intrinsics import bfloat_pairs
 from fusile.targets.cpu.codegen.kernel import Kernel
 from fusile.targets.cpu.codegen.tensor import Lanes, Tensor
@@ -14,6 +14,15 @@ def pack(k: Kernel, op: Pack, result: Tensor, b: Tensor) -> None:
     *stack, panels, lines, width = result.dims
     with k.parallel([*stack, panels], lines * width) as (*index, panel):
         copy_panel(k, result.at(*index, panel), b.at(*index), panel * width, b.dims[-2], op.width)
+        if op.lines > 1:
+            clear_rest(k, result.at(*index, panel), b.dims[-2])
+
+
+def clear_rest(k: Kernel, panel: Tensor, depth: Size) -> None:
+    """The lines of a panel of pairs that lie beyond the depth."""
+    lines, width = panel.dims
+    with k.loop(lines, start=ceil_divide(depth, 2)) as line:
+        panel[line, Lanes(k.index(0), static(width))] = k.constant(0, panel.dtype)
 
 
 def widest_vector(width: int) -> int:

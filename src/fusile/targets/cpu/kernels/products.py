@@ -6,11 +6,13 @@ from fusile.ir.dims import Size, at_most, substitute, symbols
 from fusile.ir.dtypes import BOOL
 from fusile.ir.shape import Shape
 from fusile.targets.cpu.codegen.kernel import Kernel
+from fusile.targets.cpu.codegen.pointer import Pointer
 from fusile.targets.cpu.codegen.tensor import Tensor
 from fusile.targets.cpu.codegen.value import Value
 from fusile.targets.cpu.kernels.blocked import BlockedProduct, Pieces, Task
 from fusile.targets.cpu.kernels.epilogue import Epilogue
-from fusile.targets.cpu.kernels.panels import copy_panel, widest_vector
+from fusile.targets.cpu.kernels.matrix_unit import MatrixUnitProduct
+from fusile.targets.cpu.kernels.panels import clear_rest, copy_panel, widest_vector
 from fusile.targets.cpu.kernels.registry import kernel
 from fusile.targets.cpu.ops.packed import (
     Blocked,
@@ -39,8 +41,13 @@ def matmul(k: Kernel, op: BlockedMatMul, result: Epilogue, a: Tensor, b: Tensor)
     batch = [axis for axis in range(len(stack)) if b.shape.strides[axis] != 0]
     order = [*batch, *(axis for axis in range(len(a.dims)) if axis not in batch)]
     b = b.permuted([*batch, *range(-len(own), 0)])
-    product = _DirectProduct if isinstance(op, DirectMatMul) else PackedProduct
-    product(k, op, result.map(lambda x: x.permuted(order)), a.permuted(order), b, len(batch)).write()
+    _product_for(op)(k, op, result.map(lambda x: x.permuted(order)), a.permuted(order), b, len(batch)).write()
+
+
+def _product_for(op: Blocked) -> type[BlockedProduct]:
+    if isinstance(op, DirectMatMul):
+        return _DirectUnitProduct if op.on_matrix_unit else _DirectProduct
+    return MatrixUnitProduct if op.on_matrix_unit else PackedProduct
 
 
 def _split(x: Tensor, repeat: Size) -> Tensor:
@@ -52,7 +59,7 @@ def _split(x: Tensor, repeat: Size) -> Tensor:
 
 @kernel(PackedConvolution)
 def convolution(k: Kernel, op: PackedConvolution, result: Epilogue, x: Tensor, panels: Tensor) -> None:
-    PackedProduct(k, op, *as_matrices(op, result, x), panels, 1).write()
+    _product_for(op)(k, op, *as_matrices(op, result, x), panels, 1).write()
 
 
 def as_matrices(op: PackedConvolution, result: Epilogue, x: Tensor) -> tuple[Epilogue, Tensor]:
@@ -87,6 +94,17 @@ class _DirectProduct(BlockedProduct):
         needed = self._is_edge(panel).select(self.edge * self.tile.lanes, width) if spared else width
         copy_panel(self.k, piece, task.b.part(0, start, self.depth), panel * width, depth, needed, self.op.scale)
         yield piece.pointer, None
+
+
+class _DirectUnitProduct(MatrixUnitProduct):
+    def _panel(self, task: Task, panel: Value, real: Value) -> tuple[Pointer, Pointer | None]:
+        assert isinstance(self.op, DirectMatMul)
+        k, width = self.k, self.tile.columns
+        lines = k.scratch(self.tile.word, self.steps * self.tile.lines, width)
+        with k.when(real):
+            copy_panel(k, lines, task.b, panel * width, self.depth, width, self.op.scale)
+            clear_rest(k, lines, self.depth)
+        return lines.pointer, None
 
 
 class PackedProduct(BlockedProduct):

@@ -28,15 +28,18 @@ class IntegerPanels:
     chain: int  # how many consecutive lines may be summed in 16 bits
 
     @staticmethod
-    def of(weights: Array, run: int, width: int, saturates: bool) -> "IntegerPanels":
-        """From int16[groups, bytes of depth, columns]. A chain starts anew after each `run` lines."""
+    def of(weights: Array, run: int, width: int, saturates: bool, multiple: int = 1) -> "IntegerPanels":
+        """From int16[groups, bytes of depth, columns]. A chain starts anew after each `run` lines.
+
+        A panel has room to be read in a `multiple` of lines.
+        """
         panels = Pack(width).evaluate(weights)
         lines = np.ascontiguousarray(panels).reshape(-1, run, WORD, width)
         sample = lines[:: len(lines) * run // _SAMPLED_LINES + 1]
         chains = _LINE_COSTS if saturates else (1,)
         best = _Spilled.of(lines, min(chains, key=lambda chain: _Spilled.of(sample, chain, saturates).cost), saturates)
         stack, depth = panels.shape[:2], panels.shape[2] // WORD
-        lines, places = (x.reshape(*stack, *x.shape[1:]) for x in best.arranged(depth))
+        lines, places = (x.reshape(*stack, *x.shape[1:]) for x in best.arranged(depth, multiple))
         return IntegerPanels(lines, places, best.chain)
 
     def weights(self) -> Array:
@@ -70,13 +73,13 @@ class _Spilled:
     def cost(self) -> float:
         return len(self.kept) * _LINE_COSTS[self.chain] + len(self.spills) * _SPILL_COST
 
-    def arranged(self, depth: int) -> tuple[Array, Array]:
+    def arranged(self, depth: int, multiple: int) -> tuple[Array, Array]:
         """The lines and the places of each panel."""
         order = np.argsort(self.sources)
         panel, place = np.divmod(self.sources[order], depth)
         slot = np.arange(len(panel)) - np.searchsorted(panel, panel)
         step, count = -(-depth // _ROOM_STEPS), len(self.kept) // depth
-        room = (slot.max(initial=0) // step + 1) * step
+        room = (slot.max(initial=0) // step + 1) * step if len(slot) or multiple == 1 else -depth % multiple
         lines = np.zeros((count, depth + room, self.kept.shape[-1]), INT32)
         lines[:, :depth] = _words(self.kept).reshape(count, depth, -1)
         lines[panel, depth + slot] = _words(self.spills[order])

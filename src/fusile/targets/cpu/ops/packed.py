@@ -14,6 +14,7 @@ from fusile.ops.memory import unwrapped
 from fusile.ops.views import inverse_order
 from fusile.ops.window import Convolution, Windowed, channels_last
 from fusile.targets.cpu.codegen.isa import Isa
+from fusile.targets.cpu.microkernels.amx import Amx
 from fusile.targets.cpu.microkernels.catalogue import KINDS
 from fusile.targets.cpu.microkernels.microkernel import Microkernel
 
@@ -22,19 +23,23 @@ from fusile.targets.cpu.microkernels.microkernel import Microkernel
 class Pack(Op, name="pack"):
     """[..., depth, columns] as [..., panels, depth, width], with zeros after the last column.
 
-    With `pairs`, each two rows are rounded to bfloat16, and make one row of words.
+    With `pairs`, each two rows are rounded to bfloat16, and make one row of words. Zeros make the rows of a panel a
+    multiple of `lines`.
     """
 
     width: int
     pairs: bool = False
+    lines: int = 1
 
     def infer(self, b: Shape) -> Shape:
         *stack, depth, columns = b.dims
         dtype, lines = (INT32, ceil_divide(depth, 2)) if self.pairs else (b.dtype, depth)
-        return Shape(dtype, (*stack, ceil_divide(columns, self.width), lines, self.width))
+        return Shape(
+            dtype, (*stack, ceil_divide(columns, self.width), ceil_divide(lines, self.lines) * self.lines, self.width)
+        )
 
     def evaluate(self, b: Array) -> Array:
-        b = as_words(b.astype(BFLOAT16, copy=False)) if self.pairs else b
+        b = extended(as_words(b.astype(BFLOAT16, copy=False)) if self.pairs else b, -2, self.lines)
         *stack, depth, columns = b.shape
         return (
             extended(b, -1, self.width).reshape(*stack, depth, -(-columns // self.width), self.width).swapaxes(-2, -3)
@@ -84,6 +89,10 @@ class Tiled(Contraction):
 
     microkernel: str
     tile: tuple[int, int]
+
+    @property
+    def on_matrix_unit(self) -> bool:
+        return issubclass(KINDS[self.microkernel], Amx)
 
     def microkernel_on(self, isa: Isa, dtype: DType) -> Microkernel:
         return KINDS[self.microkernel](isa, dtype, *self.tile)

@@ -62,7 +62,7 @@ def _in_whole_words(x: Instruction, axis: int) -> Instruction:
 def _integer_matmul(at: Instruction, plan: Plan) -> Instruction:
     a, weights = _in_whole_words(at.inputs[0], -1), extended(at.inputs[1].op.evaluate(), 0, WORD)
     micro, run = plan.microkernel, len(weights) // WORD
-    panels = IntegerPanels.of(weights[np.newaxis], run, micro.columns, micro.saturates)
+    panels = IntegerPanels.of(weights[np.newaxis], run, micro.columns, micro.saturates, micro.lines)
     op = PackedIntegerMatMul(
         columns=weights.shape[1], chain=panels.chain, run=run, centre=micro.centre, **plan.attributes
     )
@@ -80,7 +80,7 @@ def _integer_convolution(at: Instruction, op: IntegerConvolution, plan: Plan) ->
     matrices = by_window.reshape(op.groups, filters // op.groups, -1).swapaxes(1, 2)
     run = by_window.shape[-1] // WORD * (window[-1] if op.groups == op.dilations[-1] == 1 else 1)
     micro = plan.microkernel
-    panels = IntegerPanels.of(matrices, run, micro.columns, micro.saturates)
+    panels = IntegerPanels.of(matrices, run, micro.columns, micro.saturates, micro.lines)
     packed = PackedIntegerConvolution(
         strides=op.strides,
         dilations=op.dilations,

@@ -64,7 +64,7 @@ def pack_weights(
     packed: dict[tuple[Instruction, Pack, DType | None], Instruction] = {}
 
     def panels(matrix: Instruction, micro: Microkernel, rounded: DType | None) -> Instruction:
-        op = Pack(micro.columns, pairs=micro.per_word == 2)
+        op = Pack(micro.columns, pairs=micro.per_word == 2, lines=micro.lines)
         if not ((result := packed.pop((matrix, op, rounded), None)) and result.module):
             result = op(matrix)
             if (data := _known(matrix)) is not None:

@@ -5,7 +5,7 @@ from fusile.ir.module import Instruction, Module
 from fusile.ops.pointwise import Convert, Layout
 from fusile.ops.views import Slice
 from fusile.passes.quantize.lower_precision import narrow_at_the_source, only_chooses
-from fusile.targets.cpu.ops.packed import Blocked
+from fusile.targets.cpu.ops.packed import Blocked, PackedConvolution
 
 
 def _commutes(x: Instruction) -> bool:
@@ -14,8 +14,12 @@ def _commutes(x: Instruction) -> bool:
 
 
 def store_narrow(module: Module) -> None:
-    """Moves the conversions that `pack_weights` has made to where the values are computed."""
-    made = {at.inputs[0] for at in module if isinstance(at.op, Blocked) and at.inputs[0].op == Convert(BFLOAT16)}
+    """Moves the conversions that `pack_weights` has made to where the values are computed.
+
+    A residual reads an image as it is stored, but rows in float32, since a transformer's errors add up there.
+    """
+    made = [at for at in module if isinstance(at.op, Blocked) and at.inputs[0].op == Convert(BFLOAT16)]
     if made:
-        own = {at for at in module if isinstance(at.op, Convert)} - made
+        images = {at.inputs[0] for at in made if isinstance(at.op, PackedConvolution)}
+        own = {at for at in module if isinstance(at.op, Convert)} - images
         narrow_at_the_source(module, BFLOAT16, own, _commutes)

@@ -16,7 +16,9 @@ from fusile.targets.cpu.ops.winograd import TiledAxis
 
 _FETCH = 16  # of a word of weights from memory
 _TRANSFORM = 24  # of one element of a Winograd tile
-_ROUND = 8  # of one element of an operand, to bfloat16
+_ROUND = 4  # of one element of an operand, to bfloat16
+_MOVE = 4  # of a word on its way to a matrix unit, or from it
+_CONFIGURE = 12_000  # of a matrix unit, and of waiting for its first and last steps
 
 
 @dataclass(frozen=True)
@@ -53,8 +55,18 @@ def direct_cost(sizes: Sizes, micro: Microkernel, halved: bool) -> float:
     edge = micro.edge(sizes.columns) if isinstance(sizes.exact_columns, int) else 0
     fetch = _FETCH / 2 if halved and micro.per_word == 1 else _FETCH
     line = hypot(micro.cost(sizes.columns, edge) * sizes.rows, fetch * _padded(sizes.columns, micro))
-    rounding = _ROUND * sizes.rows * sizes.depth / sizes.taps if micro.dtype == BFLOAT16 else 0
-    return ceil(sizes.depth / micro.per_word) * line + rounding
+    return ceil(sizes.depth / micro.per_word) * line + _rounding(sizes, micro)
+
+
+def matrix_unit_cost(sizes: Sizes, micro: Microkernel) -> float:
+    rows, lines = (ceil(size / micro.lines) * micro.lines for size in (sizes.rows, sizes.depth / micro.per_word))
+    columns = _padded(sizes.columns, micro)
+    line = hypot(micro.pace * rows * (columns + micro.lanes * (micro.vectors == 1)), _FETCH * columns)
+    return lines * line + _MOVE * sizes.rows * (lines + columns) + _CONFIGURE + _rounding(sizes, micro)
+
+
+def _rounding(sizes: Sizes, micro: Microkernel) -> float:
+    return _ROUND * sizes.rows * sizes.depth / sizes.taps if micro.dtype == BFLOAT16 else 0
 
 
 def winograd_cost(sizes: Sizes, axes: Sequence[TiledAxis], micro: Microkernel) -> float:

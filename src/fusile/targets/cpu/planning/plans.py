@@ -9,17 +9,17 @@ from typing import Any
 import numpy as np
 
 from fusile.ir.builtins import Literal
-from fusile.ir.dtypes import BFLOAT16, FLOAT32, INT16, INT32, UINT8, Array, DType
+from fusile.ir.dtypes import BFLOAT16, FLOAT32, INT8, INT16, INT32, UINT8, Array, DType
 from fusile.ir.module import Instruction
 from fusile.ops.quantized_products import DequantizingMatMul, IntegerConvolution, IntegerMatMul
 from fusile.ops.window import Convolution
 from fusile.targets.cpu.codegen.isa import Isa
-from fusile.targets.cpu.microkernels.catalogue import block_microkernel, microkernels_for
+from fusile.targets.cpu.microkernels.catalogue import block_microkernel, matrix_units_for, microkernels_for
 from fusile.targets.cpu.microkernels.microkernel import Microkernel
 from fusile.targets.cpu.microkernels.routines import NARROW_STREAMS
 from fusile.targets.cpu.ops import integer_winograd, winograd
 from fusile.targets.cpu.ops.winograd import TiledAxis
-from fusile.targets.cpu.planning.costs import Sizes, direct_cost, winograd_cost, winograd_depth
+from fusile.targets.cpu.planning.costs import Sizes, direct_cost, matrix_unit_cost, winograd_cost, winograd_depth
 
 _OTHER_TILE = 1.05  # what the cost model must promise, before a plan leaves the tile for wide products
 _TASKS_PER_THREAD = 4  # so that a slow thread's work can be taken over
@@ -27,6 +27,7 @@ _PIECE_SHARE = 1.5  # of the first-level cache: a piece of a panel may stream fr
 _ROWS_SHARE = 0.56  # of the second-level cache, for a block's rows
 _MOST_ROWS, _LEAST_ROWS = 384, 24  # in a block
 _BLOCK_PANELS = 6
+_UNIT_ROWS_SHARE, _MOST_UNIT_ROWS = 0.4, 256  # the same, on a matrix unit
 _WINOGRAD_SHARE = 0.5  # of the second-level cache, for the transformed tiles and their sums
 _WINOGRAD_FILTERS = 32  # that are multiplied before their sums are transformed back
 _WINOGRAD_LEAST_ROWS = 30  # tiles in a block, which share each weight that is fetched
@@ -94,13 +95,20 @@ def _direct_plans(
         of_bytes = block_microkernel(isa) if at.op.block else None
         yield 0, _blocks(at, sizes, of_bytes or microkernels_for(isa, at.dtype, at.dtype)[0], threads)
         return
-    types = [UINT8 if isinstance(at.op, IntegerMatMul | IntegerConvolution) else at.dtype]
-    if narrow is not None and narrow == BFLOAT16 and _has_whole_pairs(at):
-        types.append(BFLOAT16)
-    for dtype in types:
+    integers = isinstance(at.op, IntegerMatMul | IntegerConvolution)
+    pairs = narrow is not None and narrow == BFLOAT16
+    for dtype in [UINT8 if integers else at.dtype, *[BFLOAT16] * (pairs and _has_whole_pairs(at))]:
         offered = microkernels_for(isa, dtype, at.dtype)
         for cost, micro in _best_tiles(offered, sizes.columns, lambda x: direct_cost(sizes, x, narrow is not None)):
             yield cost, _blocks(at, sizes, micro, threads)
+    units = matrix_units_for(isa, UINT8 if integers else BFLOAT16, at.dtype)
+    if units and sizes.depth and (_fits_bytes(at.inputs[1].op.evaluate()) if integers else pairs):
+        for cost, micro in _best_tiles(units, sizes.columns, partial(matrix_unit_cost, sizes))[:1]:
+            yield cost, _unit_blocks(sizes, micro, threads)
+
+
+def _fits_bytes(weights: Array) -> bool:
+    return bool(np.iinfo(INT8).min <= weights.min(initial=0) and weights.max(initial=0) <= np.iinfo(INT8).max)
 
 
 def _has_whole_pairs(at: Instruction) -> bool:
@@ -124,6 +132,18 @@ def _blocks(at: Instruction, sizes: Sizes, micro: Microkernel, threads: int) -> 
         return Plan(micro, rows, ceil(width / NARROW_STREAMS) * NARROW_STREAMS, depth)
     fair = (fewer for fewer in range(width, width // 2, -1) if ceil(panels / fewer) % threads == 0)
     return Plan(micro, rows, next(fair, width), depth)
+
+
+def _unit_blocks(sizes: Sizes, micro: Microkernel, threads: int) -> Plan:
+    """Each task copies its rows and reads its panels, so the larger operand is the one that the threads divide."""
+    row_bytes, panels = sizes.depth * micro.dtype.itemsize, ceil(sizes.columns / micro.columns)
+    fitting = min(int(micro.isa.second_cache * _UNIT_ROWS_SHARE) // row_bytes, _MOST_UNIT_ROWS)
+    strips, height = ceil(sizes.rows / micro.rows), max(fitting // micro.rows, 1)
+    if sizes.batch >= threads:
+        return Plan(micro, height * micro.rows, panels)
+    if sizes.rows > sizes.columns and strips >= threads:
+        return Plan(micro, min(height, ceil(strips / threads / _TASKS_PER_THREAD)) * micro.rows, panels)
+    return Plan(micro, height * micro.rows, ceil(panels / threads))
 
 
 def _winograd_plans(at: Instruction, sizes: Sizes, isa: Isa, threads: int) -> Iterator[tuple[float, Plan]]:

@@ -99,6 +99,16 @@ static inline int system_saves(unsigned sets) {
     if (CPUID(1, 0, ECX, 27)) __asm__ volatile("xgetbv" : "=a"(low), "=d"(high) : "c"(0));
     return (low & sets) == sets;
 }
+
+/* Linux wants a process to ask for AMX's registers, since they enlarge a signal's frame. */
+static inline int may_use_tiles(void) {
+#ifdef __linux__
+    enum { ARCH_PRCTL = 158, REQUEST_STATE = 0x1023, TILE_DATA = 18 };
+    return !syscall(ARCH_PRCTL, REQUEST_STATE, TILE_DATA);
+#else
+    return 1;
+#endif
+}
 #elif defined(__APPLE__)
 #include <sys/sysctl.h>
 
