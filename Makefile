@@ -79,7 +79,8 @@ bench: .venv-bench/.installed
 .venv-bench/.installed: pyproject.toml
 	$(PYTHON) -m venv --clear .venv-bench
 	$(BENCH) -m pip install --quiet torch==2.13.0
-	$(BENCH) -m pip install --quiet --editable . diffusers matplotlib onnx-ir onnxruntime onnxscript pillow scikit-image transformers
+	$(BENCH) -m pip install --quiet --editable . diffusers matplotlib onnx-ir onnxruntime onnxscript pillow \
+		scikit-image scikit-learn skl2onnx transformers
 	$(BENCH) -m pip install --quiet --no-deps openvino
 	touch $@
 
