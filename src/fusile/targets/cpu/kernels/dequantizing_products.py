@@ -8,6 +8,7 @@ from fusile.ir.dims import static
 from fusile.ir.dtypes import FLOAT32, INT8, INT32, DType
 from fusile.targets.cpu.codegen.function import Code, Function
 from fusile.targets.cpu.codegen.kernel import CACHE_LINE, Kernel
+from fusile.targets.cpu.codegen.pointer import Pointer
 from fusile.targets.cpu.codegen.tensor import Lanes, Tensor
 from fusile.targets.cpu.codegen.value import Value
 from fusile.targets.cpu.kernels.blocked import BlockedProduct, Pieces, Task
@@ -49,8 +50,13 @@ def _centred(line: Value, per_line: int, zero: Value | None) -> list[Value]:
     return levels
 
 
+def _prefetch(start: Pointer, count: int) -> None:
+    for element in range(0, count, CACHE_LINE // start.dtype.itemsize):
+        (start + element).prefetch()
+
+
 class DequantizingProduct(BlockedProduct):
-    """Several rows share a piece that is dequantized in the first-level cache. One row reads the levels itself."""
+    """Several rows share a piece that is dequantized in cache. One row reads the levels itself."""
 
     def __init__(
         self, k: Kernel, op: PackedDequantizingMatMul, result: Epilogue, a: Tensor, panels: Sequence[Tensor]
@@ -67,7 +73,7 @@ class DequantizingProduct(BlockedProduct):
             scale = scales[group, columns] * _unit(per_line)
             zero = _zero_points(zeros[0][group, columns], per_line) if zeros else None
             with k.loop(((group + 1) * lines).at_most(bottom), start=(group * lines).at_least(top)) as line:
-                (levels.at(line).pointer + self.b.shape.strides[0]).prefetch()
+                _prefetch(levels.at(line).pointer + self.b.shape.strides[0], self.tile.columns)
                 for step, level in enumerate(_centred(levels[line, columns], per_line, zero)):
                     piece[(line - top) * per_line + step, columns] = level * scale
         yield piece.at(start % per_line).pointer, None
@@ -97,12 +103,11 @@ def _row_routine(tile: Microkernel, depth: int, group: int, per_line: int, types
         scales, *zeros = ([pointer + place for place in places] for pointer in parameters)
         centres = [_zero_points(zero.load(lanes), per_line) for zero in zeros[0]] if zeros else [None] * len(cells)
         for pointer in parameters:
-            for element in range(0, NARROW_STREAMS * width, CACHE_LINE // pointer.dtype.itemsize):
-                (pointer + (number + groups) * (NARROW_STREAMS * width) + element).prefetch()
+            _prefetch(pointer + (number + groups) * (NARROW_STREAMS * width), NARROW_STREAMS * width)
         partial, first = [k.var(nothing) for _ in cells], number * (group // per_line)
         with k.loop((first + group // per_line).at_most(lines), start=first) as line:
             for following in range(NARROW_STREAMS, 2 * NARROW_STREAMS):  # memory yields more to several streams
-                (levels + line * width + following * lines * width).prefetch()
+                _prefetch(levels + line * width + following * lines * width, width)
             factors = [a[line * per_line + step] for step in range(per_line)]
             for (stream, column), centre, total in zip(cells, centres, partial, strict=True):
                 stored = (levels + stream * (lines * width) + line * width + column).load(lanes)

@@ -27,6 +27,7 @@ _PIECE_SHARE = 1.5  # of the first-level cache: a piece of a panel may stream fr
 _ROWS_SHARE = 0.56  # of the second-level cache, for a block's rows
 _MOST_ROWS, _LEAST_ROWS = 384, 24  # in a block
 _BLOCK_PANELS = 6
+_DEQUANTIZED_COLUMNS = 32  # at most; a single row holds the sums of several such panels in registers
 _UNIT_ROWS_SHARE, _MOST_UNIT_ROWS = 0.4, 256  # the same, on a matrix unit
 _WINOGRAD_SHARE = 0.5  # of the second-level cache, for the transformed tiles and their sums
 _WINOGRAD_FILTERS = 32  # that are multiplied before their sums are transformed back
@@ -93,7 +94,8 @@ def _direct_plans(
 ) -> Iterator[tuple[float, Plan]]:
     if isinstance(at.op, DequantizingMatMul):
         of_bytes = block_microkernel(isa) if at.op.block else None
-        yield 0, _blocks(at, sizes, of_bytes or microkernels_for(isa, at.dtype, at.dtype)[0], threads)
+        of_floats = (x for x in microkernels_for(isa, at.dtype, at.dtype) if x.columns <= _DEQUANTIZED_COLUMNS)
+        yield 0, _blocks(at, sizes, of_bytes or next(of_floats), threads)
         return
     integers = isinstance(at.op, IntegerMatMul | IntegerConvolution)
     pairs = narrow is not None and narrow == BFLOAT16
