@@ -42,7 +42,7 @@ def quantize_blocks(k: Kernel, op: QuantizeBlocks, result: Tensor, x: Tensor) ->
             while total.lanes > 1:
                 total = Value.__add__(*total.halves())
             start = block.start // op.block * (op.block + TRAILER)
-            parts = {0: levels.convert(INT8), op.block: scale, op.block + WORD: total.convert(FLOAT32)}
+            parts = {0: levels.convert(INT8), op.block: scale, op.block + WORD: total}
             with k.masked(None):
                 for offset, part in parts.items():
                     stored = part.bitcast(UINT8)
@@ -94,17 +94,24 @@ class _BlockProduct(BlockedProduct):
                 following = (panel + 1 < task.last).select(panel + 1, task.then)
                 form, lines = self._as_bytes(panel)
                 pace = (k.index(size) // (tiles * (self.blocks * _prefetches(tile, form))) + 1).at_most(CACHE_LINE)
-                k.invoke(_routine(tile, form), *shared, self.b.at(following).pointer, pace, lines, *parameters)
+                needed = parameters if form.zero == self.stored.zero else parameters[:-1]
+                k.invoke(_routine(tile, form), *shared, self.b.at(following).pointer, pace, lines, *needed)
 
     def _as_bytes(self, panel: Value) -> tuple[_Panel, Pointer]:
-        k, columns = self.k, Lanes(self.k.index(0), self.tile.columns)
-        if not self.stored.nibbles:
-            return self.stored, self.b.at(panel).pointer
+        """Nibbles also move to one zero point, which is cheaper to take off, unless larger levels could saturate."""
+        k, stored, columns = self.k, self.stored, Lanes(self.k.index(0), self.tile.columns)
+        if not stored.nibbles:
+            return stored, self.b.at(panel).pointer
+        moves, per_block = stored.zero is None and not self.tile.saturates, stored.block // NIBBLES
         lines = k.scratch(INT32, self.b.dims[1], 2, self.tile.columns)
-        with k.loop(self.b.dims[1]) as line:
-            for half, words in enumerate(_lines(self.b[panel, line, columns], nibbles=True)):
-                lines[line, half, columns] = words
-        return replace(self.stored, nibbles=False), lines.pointer
+        with k.loop(self.blocks) as block:
+            if moves:
+                zeros = self.panels[-1][panel, block // stored.group, columns].convert(INT32)
+                shift = (LARGEST_NIBBLE - zeros) * _EACH_BYTE
+            with k.loop((block + 1) * per_block, start=block * per_block) as line:
+                for half, words in enumerate(_lines(self.b[panel, line, columns], nibbles=True)):
+                    lines[line, half, columns] = words + shift if moves else words
+        return replace(stored, nibbles=False, zero=LARGEST_NIBBLE if moves else stored.zero), lines.pointer
 
 
 def _prefetches(micro: Microkernel, panel: _Panel) -> int:
@@ -138,14 +145,18 @@ def _routine(micro: Microkernel, panel: _Panel) -> Code:
                 (ahead + fetched.value).prefetch()
                 fetched.value += pace
             records, group = [row + block * (panel.block + TRAILER) for row in left], block // panel.group * width
-            exact = _block_sums(micro, panel, records, levels + block * block_words)
-            points = vectors(zeros + group) if zeros else [k.constant(panel.zero or 0, INT32)] * len(starts)
+            added = [(record + (panel.block + WORD)).cast(INT32)[0].splat(micro.lanes) for record in records]
+            common = 0 if panel.zero is None else micro.centre - panel.zero
+            exact = _block_sums(micro, panel, records, levels + block * block_words, [x * common for x in added])
+            points = vectors(zeros + group) if zeros else []
             excesses = [(micro.centre - point.convert(INT32)).convert(FLOAT32) for point in points]
             factors = vectors(scales + group) if scales else [k.constant(1, FLOAT32)] * len(starts)
-            for record, row, own in zip(records, totals, exact, strict=True):
-                scale, added = ((record + panel.block).cast(FLOAT32)[word] for word in (0, 1))
-                for total, part, excess, factor in zip(row, own, excesses, factors, strict=True):
-                    centred = added.multiply_add(excess, part.convert(FLOAT32))  # whole numbers, so this is exact
+            for record, amount, row, own in zip(records, added, totals, exact, strict=True):
+                scale = (record + panel.block).cast(FLOAT32)[0]
+                for at, (total, part, factor) in enumerate(zip(row, own, factors, strict=True)):
+                    centred = part.convert(FLOAT32)
+                    if zeros:  # whole numbers, so this is exact
+                        centred = amount.convert(FLOAT32).multiply_add(excesses[at], centred)
                     total.value = (centred * factor).multiply_add(scale, total.value)
         for number, row in enumerate(totals):
             for start, total in zip(starts, row, strict=True):
@@ -153,12 +164,16 @@ def _routine(micro: Microkernel, panel: _Panel) -> Code:
     return k.code()
 
 
-def _block_sums(micro: Microkernel, panel: _Panel, records: Sequence[Pointer], levels: Pointer) -> list[list[Value]]:
-    """Of one block, for each row's record and each vector of columns."""
+def _block_sums(
+    micro: Microkernel, panel: _Panel, records: Sequence[Pointer], levels: Pointer, initial: Sequence[Value]
+) -> list[list[Value]]:
+    """Of one block, for each row's record and each vector of columns. A row's sums start from its `initial` value."""
     k, lanes, count, per_word = Function.of(levels), micro.lanes, panel.block // WORD, 2 if panel.nibbles else 1
 
-    def summed(first: Operand, length: int, nothing: Value, add: Callable[[Value, Value, Value], Value]) -> Totals:
-        sums = [[k.var(nothing) for _ in range(micro.vectors)] for _ in records]
+    def starting_from(values: Sequence[Value]) -> Totals:
+        return [[k.var(value) for _ in range(micro.vectors)] for value in values]
+
+    def add_to(sums: Totals, first: Operand, length: int, add: Callable[[Value, Value, Value], Value]) -> None:
         unrolled = min(length, _ROW_UNROLL if micro.rows == 1 else _TILE_UNROLL)
         with k.loop(length // unrolled) as turn:
             top = turn * (unrolled // per_word) + first // per_word
@@ -170,15 +185,14 @@ def _block_sums(micro: Microkernel, panel: _Panel, records: Sequence[Pointer], l
                     left = record.cast(INT32)[line + half].splat(lanes)
                     for total, lines in zip(row, right, strict=True):
                         total.value = add(total.value, lines[half], left)
-        return sums
 
-    nothing = k.constant(0, INT32).splat(lanes)
+    totals = starting_from(initial)
     if isinstance(micro, BytePairs) and micro.chain > 1:
-        totals = [[k.var(nothing) for _ in range(micro.vectors)] for _ in records]
         with k.loop(count, step=micro.chain) as first:
-            halves = summed(first, micro.chain, nothing.bitcast(INT16), lambda x, a, b: x + micro.halves(a, b))
+            halves = starting_from([k.constant(0, INT16).splat(2 * lanes)] * len(records))
+            add_to(halves, first, micro.chain, lambda x, a, b: x + micro.halves(a, b))
             for total, part in zip(chain(*totals), chain(*halves), strict=True):
                 total.value += micro.widened(part.value)
     else:
-        totals = summed(0, count, nothing, lambda x, a, b: micro.add(x, [(a, b)]))
+        add_to(totals, 0, count, lambda x, a, b: micro.add(x, [(a, b)]))
     return [[total.value for total in row] for row in totals]

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from fusile.ir.dims import Size, ceil_divide
-from fusile.ir.dtypes import FLOAT32, INT8, UINT8, Array
+from fusile.ir.dtypes import FLOAT32, INT8, INT32, UINT8, Array
 from fusile.ir.op import Op
 from fusile.ir.shape import Shape
 from fusile.ops.quantize import RoundInBlocks
@@ -23,7 +23,7 @@ TRAILER = 2 * WORD  # bytes
 
 @dataclass(frozen=True)
 class QuantizeBlocks(Op, name="quantize_blocks"):
-    """`round_in_blocks` as bytes. Each block's int8 levels are followed by its scale, and by their sum as float32."""
+    """`round_in_blocks` as bytes. Each block's int8 levels are followed by its scale, and by their sum as int32."""
 
     block: int
 
@@ -33,7 +33,7 @@ class QuantizeBlocks(Op, name="quantize_blocks"):
     def evaluate(self, x: Array) -> Array:
         steps, scales = RoundInBlocks(self.block).steps_and_scales(x)
         levels = np.nan_to_num(steps).astype(INT8)
-        parts = (np.ascontiguousarray(x).view(UINT8) for x in (levels, scales, levels.sum(-1, FLOAT32, keepdims=True)))
+        parts = (np.ascontiguousarray(x).view(UINT8) for x in (levels, scales, levels.sum(-1, INT32, keepdims=True)))
         return np.concatenate(list(parts), -1).reshape(*x.shape[:-1], levels.shape[-2] * (self.block + TRAILER))
 
 
