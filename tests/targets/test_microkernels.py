@@ -94,7 +94,7 @@ def test_a_single_row_takes_several_panels(name, rng):
     count = streams_of(micro) - 1
     a, panels, expected = operands(micro, rng, 1, 10 * micro.per_word, count * micro.columns)
     sums = np.zeros_like(expected, micro.sums)
-    call(row_routine(micro, panels.dtype, 1), micro.isa, a, 10, count, panels, sums, micro.columns)
+    call(row_routine(micro, panels.dtype, streams_of(micro), 1), micro.isa, a, 10, count, panels, sums, micro.columns)
     np.testing.assert_array_equal(sums, expected)
 
 

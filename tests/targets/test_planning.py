@@ -152,3 +152,11 @@ def test_every_kernel_family_compiles_for_other_processors(name, rng):
     unused = [kind for kind in _WRITERS if not any(issubclass(family, kind) for family in codes)]
     assert unused == ([] if isa.is_x86 else [IntegerWinograd])
     assert all(object_code(code, isa).startswith(b"\x7fELF") for code in with_callees(codes.values()))
+
+
+@pytest.mark.parametrize(("rows", "panels"), [(1, 6), ("n", 1)])
+def test_a_product_that_one_thread_takes_is_not_cut_up(rows, panels):
+    main = program(f"main(x: f32[{rows}, 96]):\n pass").main
+    weights = main.add_literal(np.ones((96, 96), np.float32))
+    at = main.add_instruction(fusile.make_op("matmul"), main.parameters["x"], weights)
+    assert plans_for(at, WIDTHS["8 lanes"], 8)[0].panels == panels

@@ -22,6 +22,7 @@ from fusile.targets.cpu.codegen.value import Operand, Value
 FRAME_ERROR = 0
 
 TASK_ELEMENTS = 8192  # a few microseconds of simple work, next to which handing out a task costs little
+FMAS_PER_ELEMENT = 16  # that take as long as one element of a simple kernel
 CACHE_LINE = 64
 
 

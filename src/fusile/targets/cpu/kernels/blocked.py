@@ -8,7 +8,7 @@ from typing import Self
 from fusile.ir.dims import Size, at_most, ceil_divide, maximum, minimum, product, typical
 from fusile.ir.dtypes import BOOL, INT64
 from fusile.ir.shape import Shape
-from fusile.targets.cpu.codegen.kernel import CACHE_LINE, Kernel
+from fusile.targets.cpu.codegen.kernel import CACHE_LINE, FMAS_PER_ELEMENT, Kernel
 from fusile.targets.cpu.codegen.pointer import Pointer
 from fusile.targets.cpu.codegen.tensor import Lanes, Tensor, merge_axes
 from fusile.targets.cpu.codegen.value import Value
@@ -17,8 +17,6 @@ from fusile.targets.cpu.kernels.panels import widest_vector
 from fusile.targets.cpu.microkernels.microkernel import UNROLL
 from fusile.targets.cpu.microkernels.routines import Piece, call_strip, is_shallow, row_routine, streams_of, sum_tile
 from fusile.targets.cpu.ops.packed import Blocked
-
-_FMAS_PER_ELEMENT = 16  # that take as long as one element of a simple kernel
 
 Pieces = Iterator[tuple[Pointer, Pointer | None]]
 """A piece of a panel, and one to prefetch. If there are several ways to get them, each comes under its condition."""
@@ -113,7 +111,7 @@ class BlockedProduct:
     def cost(self) -> Size:
         """Of a block."""
         cells = minimum(self.height, self.rows) * self.column_blocks.longest * self.tile.columns
-        return cells * (self.depth // _FMAS_PER_ELEMENT + 1)
+        return cells * (self.depth // FMAS_PER_ELEMENT + 1)
 
     def write(self) -> None:
         k, down, across = self.k, self.row_blocks.blocks, self.column_blocks.blocks
@@ -155,10 +153,10 @@ class BlockedProduct:
     def _multiply_row(self, task: Task) -> None:
         k, a = self.k, task.a + self.offsets[(0,)]
         streams, lines = streams_of(self.tile), self.depth // self.tile.per_word
-        spare = max(streams // max(typical(self.column_blocks.longest), 1), 1)
-        parts = next(parts for parts in range(spare, 0, -1) if lines % parts == 0)
-        routine = row_routine(self.tile, task.b.dtype, parts)
-        with k.loop(task.last, start=task.first, step=streams // parts) as panel:
+        at_once = min(max(typical(self.column_blocks.longest), 1), streams)
+        parts = next(parts for parts in range(streams // at_once, 0, -1) if lines % parts == 0)
+        routine = row_routine(self.tile, task.b.dtype, at_once, parts)
+        with k.loop(task.last, start=task.first, step=at_once) as panel:
             sums, count = self.sums.at(panel - task.first).pointer, task.last - panel
             k.invoke(routine, a, lines, count, task.b.at(panel).pointer, sums, self.sums.shape.strides[0])
 

@@ -170,15 +170,15 @@ def streams_of(micro: Microkernel) -> int:
 
 
 @cache
-def row_routine(micro: Microkernel, stored: DType, parts: int) -> Code:
-    """One row of `depth` words times a few whole panels, each in `parts` equal parts of the depth.
+def row_routine(micro: Microkernel, stored: DType, at_once: int, parts: int) -> Code:
+    """One row of `depth` words times `at_once` whole panels, each in `parts` equal parts of the depth.
 
     Memory sets the pace, and yields more to several streams at once.
     """
     k, width = Function(micro.isa), micro.columns
     a, depth, count = k.pointer_parameter(micro.word), k.integer_parameter(), k.integer_parameter()
     panels, sums, sums_step = k.pointer_parameter(stored), k.pointer_parameter(micro.sums), k.integer_parameter()
-    taken = [(count - 1).at_most(panel) for panel in range(streams_of(micro) // parts)]  # spare ones repeat the last
+    taken = [(count - 1).at_most(panel) for panel in range(at_once)]  # spare ones repeat the last
     cells = [(panel, column) for panel in taken for column in range(0, width, micro.lanes)]
     totals = [[micro.start(k, 1, 1) for _ in cells] for _ in range(parts)]
     with k.loop(length := depth // parts) as p:

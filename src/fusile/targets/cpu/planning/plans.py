@@ -9,11 +9,13 @@ from typing import Any
 import numpy as np
 
 from fusile.ir.builtins import Literal
+from fusile.ir.dims import at_most
 from fusile.ir.dtypes import BFLOAT16, FLOAT32, INT8, INT16, INT32, UINT8, Array, DType
 from fusile.ir.module import Instruction
 from fusile.ops.quantized_products import DequantizingMatMul, IntegerConvolution, IntegerMatMul
 from fusile.ops.window import Convolution
 from fusile.targets.cpu.codegen.isa import Isa
+from fusile.targets.cpu.codegen.kernel import FMAS_PER_ELEMENT, TASK_ELEMENTS
 from fusile.targets.cpu.microkernels.catalogue import block_microkernel, matrix_units_for, microkernels_for
 from fusile.targets.cpu.microkernels.microkernel import Microkernel
 from fusile.targets.cpu.microkernels.routines import NARROW_STREAMS
@@ -124,7 +126,7 @@ def _blocks(at: Instruction, sizes: Sizes, micro: Microkernel, threads: int) -> 
     row_words = min(lines, ceil(sizes.depth / micro.per_word)) + _BLOCK_PANELS * micro.columns  # and its sums
     rows = max(min(int(isa.second_cache * _ROWS_SHARE) // (row_words * item), _MOST_ROWS) // micro.rows, 1) * micro.rows
     width, depth = _BLOCK_PANELS, lines * micro.per_word
-    wanted = _TASKS_PER_THREAD * threads if threads > 1 else 1
+    wanted = _TASKS_PER_THREAD * threads if threads > 1 and not _is_one_task(at, sizes) else 1
     while sizes.batch * ceil(sizes.rows / rows) * ceil(panels / width) < wanted and (width > 1 or rows > _LEAST_ROWS):
         if width > 1 and (sizes.rows <= sizes.columns or rows <= _LEAST_ROWS):
             width = ceil(width / 2)
@@ -132,8 +134,13 @@ def _blocks(at: Instruction, sizes: Sizes, micro: Microkernel, threads: int) -> 
             rows = ceil(rows / micro.rows / 2) * micro.rows
     if isinstance(at.op, DequantizingMatMul) and not at.op.block:  # a single row would do the missing ones' work anyway
         return Plan(micro, rows, ceil(width / NARROW_STREAMS) * NARROW_STREAMS, depth)
-    fair = (fewer for fewer in range(width, width // 2, -1) if ceil(panels / fewer) % threads == 0)
+    fair = (fewer for fewer in range(width, width // 2, -1) if ceil(panels / fewer) % min(threads, wanted) == 0)
     return Plan(micro, rows, next(fair, width), depth)
+
+
+def _is_one_task(at: Instruction, sizes: Sizes) -> bool:
+    """Whether one thread would take all blocks, however small they are."""
+    return at_most(at.shape.elements * sizes.depth, TASK_ELEMENTS * FMAS_PER_ELEMENT)
 
 
 def _unit_blocks(sizes: Sizes, micro: Microkernel, threads: int) -> Plan:

@@ -18,13 +18,14 @@ from fusile.targets.cpu.runtime import frame as words
 from fusile.targets.cpu.runtime.frame import LINE, region_word
 from fusile.targets.cpu.runtime.pool import MAX_WORKERS, pool_address
 
-_DATA_FIELD = object.__basicsize__  # NumPy's C interface fixes the data pointer right behind the object's header
-_read_word = ctypes.c_ssize_t.from_address
+# NumPy's C interface fixes the data pointer right behind the object's header.
+_DATA_FIELDS = ctypes.cast(object.__basicsize__, ctypes.POINTER(ctypes.c_int64))
 
 
 def address_of(array: Array) -> int:
-    """`array.ctypes.data`, at a fifth of the cost, which counts for a small model."""
-    return _read_word(id(array) + _DATA_FIELD).value
+    """`array.ctypes.data`, at a fraction of the cost, which counts for a small model."""
+    address: int = _DATA_FIELDS[id(array) // 8]
+    return address
 
 
 class Image(NamedTuple):
