@@ -107,7 +107,7 @@ class Expr:
         return hash(self.key)
 
     def __add__(self, other: Size) -> Size:
-        return polynomial([*self.terms, *terms_of(other)])
+        return self if other == 0 else _sum(self, other)
 
     def __mul__(self, other: Size) -> Size:
         return self if other == 1 else _product(self, other)
@@ -215,6 +215,11 @@ def polynomial(terms: Iterable[tuple[Monomial, int]]) -> Size:
 
 
 @lru_cache(maxsize=4096)
+def _sum(a: Size, b: Size) -> Size:
+    return polynomial([*terms_of(a), *terms_of(b)])
+
+
+@lru_cache(maxsize=4096)
 def _product(a: Size, b: Size) -> Size:
     _check_length(_length(a) * len(terms_of(b)) + _length(b) * len(terms_of(a)))
     return polynomial(
@@ -258,6 +263,7 @@ def exact_quotient(a: Size, b: Size) -> Size | None:
     return polynomial(quotient)
 
 
+@lru_cache(maxsize=4096, typed=True)
 def floor_divide(a: Size, b: Size) -> Size:
     if b == 0:
         return 0
@@ -312,7 +318,7 @@ def bounds(size: Size) -> Bounds:
 
 def at_most(a: Size, b: Size) -> bool:
     """Whether `a <= b` provably holds. False means "not known"."""
-    return _nonnegative(b - a, _PROOF_DEPTH)
+    return bounds(a)[1] <= bounds(b)[0] or _nonnegative(b - a, _PROOF_DEPTH)
 
 
 @lru_cache(maxsize=4096)

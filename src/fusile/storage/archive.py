@@ -97,18 +97,17 @@ class Writer:
         self._file = file
         self._blobs: dict[tuple[int, str], int] = {}
         self.sections: dict[str, int] = {}
-        self._page = bytearray(_HEADER.size)
+        self._waiting = bytearray(_HEADER.size)
 
     def _write(self, data: bytes | memoryview) -> None:
         """In whole huge pages, which a file system may then cache as such."""
         rest = memoryview(data)
-        while rest:
-            room = HUGE_PAGE - len(self._page)
-            self._page += rest[:room]
-            rest = rest[room:]
-            if len(self._page) == HUGE_PAGE:
-                self._file.write(self._page)
-                self._page.clear()
+        if len(rest) >= (room := HUGE_PAGE - len(self._waiting)):
+            self._waiting += rest[:room]
+            end = len(rest) - (len(rest) - room) % HUGE_PAGE
+            self._file.writelines([self._waiting, rest[room:end]])
+            self._waiting, rest = bytearray(), rest[end:]
+        self._waiting += rest
 
     def add(self, data: bytes | memoryview) -> int:
         """The blob's number. Equal blobs are stored once."""
@@ -124,8 +123,8 @@ class Writer:
         return json.dumps({"blobs": list(self._blobs), "sections": self.sections}).encode()
 
     def finish(self) -> None:
-        directory, start = self.directory, self._file.tell() + len(self._page)
-        self._file.write(self._page + directory)
+        directory, start = self.directory, self._file.tell() + len(self._waiting)
+        self._file.write(self._waiting + directory)
         self._file.seek(0)
         self._file.write(_HEADER.pack(MAGIC, VERSION, start, xxhash.xxh3_128_digest(directory)))
         self._file.flush()

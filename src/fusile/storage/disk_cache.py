@@ -110,7 +110,7 @@ def cached_source(model: Path | bytes, outputs: Sequence[str] | None, read: Read
     if room < 0 or not _is_storable(source, store):
         return source
     store.write(name, fill)
-    return entry.open() or source
+    return entry.open(source) or source
 
 
 def cached_program(program: Program, outputs: Sequence[str] | None = None) -> Source:
@@ -156,26 +156,31 @@ class _Entry:
     name: str
     read_again: Callable[[], OnnxSource | ProgramSource] | None  # None for bytes, which are not kept
 
-    def open(self) -> CachedSource | None:
+    def open(self, fresh: OnnxSource | ProgramSource | None = None) -> CachedSource | None:
+        """The `fresh` model has just been written to it."""
         if archive := self.store.read(self.name):
             with suppress(DamagedFile):
                 files = [_Seen(*file) for file in read_section(archive, "files")]
-                if self.read_again is None:
+                if self.read_again is None and fresh is None:
                     archive.verify()
                 if all(file.unchanged() for file in files):
-                    return CachedSource(archive, self, files)
+                    return CachedSource(archive, self, files, fresh)
         return None
 
 
 class CachedSource(SavedSource):
-    def __init__(self, archive: Archive, entry: _Entry, files: Sequence[_Seen]) -> None:
+    def __init__(
+        self, archive: Archive, entry: _Entry, files: Sequence[_Seen], fresh: OnnxSource | ProgramSource | None
+    ) -> None:
+        """The first build takes the `fresh` model, which spares reading it back."""
         super().__init__(archive)
-        self._entry, self._files = entry, files
+        self._entry, self._files, self._fresh = entry, files, fresh
 
     def opened(self) -> OnnxSource | ProgramSource:
         """The weights are checked only now, since most starts never need them."""
+        fresh, self._fresh = self._fresh, None
         try:
-            return super().opened()
+            return fresh or super().opened()
         except DamagedFile as damage:
             self._entry.store.discard(self._entry.name)
             if self._entry.read_again and all(file.unchanged() for file in self._files):
@@ -186,6 +191,7 @@ class CachedSource(SavedSource):
         if compiler.native and (archive := self._entry.store.read(self._native_name(compiler, inputs))):
             with suppress(DamagedFile):
                 compiled = saved.read_native(archive, compiler, inputs)
+                self._fresh = None
                 return compiled and compiled.as_new()
         return None
 

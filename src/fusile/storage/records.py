@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import importlib
 import json
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from functools import cache
 from typing import Any
 
@@ -19,7 +19,7 @@ import numpy as np
 
 from fusile.errors import FusileError
 from fusile.frontends.onnx.graph import AttributeReference, Function, Graph, Model, Node
-from fusile.ir.dims import Call, Expr, Symbol, polynomial
+from fusile.ir.dims import Call, Dim, Expr, Symbol, polynomial
 from fusile.ir.dtypes import STRING, UINT8, Array, as_dtype
 from fusile.ir.guards import Guard
 from fusile.ir.inputs import TensorInfo, UnrankedShape
@@ -86,17 +86,18 @@ class _Encoder:
         self.writer, self.lowered = writer, lowered
         self.records: list[Any] = []
         self._numbers: dict[Any, int] = {}
-        self._seen: dict[int, tuple[int, Any]] = {}  # by identity; holding the value keeps that from being reused
+        self._seen: dict[Hashable, tuple[int, Any]] = {}  # holding a value keeps its identity from being reused
         self._places: dict[int, dict[Instruction, int]] = {}  # for each module, by its identity
 
     def number(self, value: Any) -> int:
         if value is None or type(value) in (bool, int, str):
             return self._share((type(value), value), value)
-        if id(value) not in self._seen:
+        key = value if type(value) in (Shape, Expr, Dim) else id(value)  # a program has thousands of equal ones
+        if not (seen := self._seen.get(key)):
             kind, parts = self._taken_apart(value)
             record = (kind, *map(self.number, parts))
-            self._seen[id(value)] = self._share(record, record), value
-        return self._seen[id(value)][0]
+            seen = self._seen[key] = self._share(record, record), value
+        return seen[0]
 
     def _share(self, key: Any, record: Any) -> int:
         if (number := self._numbers.setdefault(key, len(self.records))) == len(self.records):
