@@ -32,19 +32,18 @@ SQUARE = f"literal(f32[4, 4]({', '.join(map(str, range(16)))}))"
 
 REWRITES = [
     (
-        indexing_rules.select_rows_first,
+        indexing_rules.gather_rows_first,
         f"gather(matmul(x, {MATRIX}), {LAST}, axis=1)",
         f"\n w = {MATRIX}\n return matmul(gather(x, {LAST}, axis=1), w)",
     ),
     (
-        indexing_rules.select_rows_first,
+        indexing_rules.slice_rows_first,
         f"slice(add(y, matmul(x, {SQUARE})), axes=[1], starts=[2], ends=[3])",
-        f"\n w = {SQUARE}\n return add(matmul(slice(x, axes=[1], starts=[2], ends=[3]), w), y)",
+        f"\n w = {SQUARE}\n return add(y, matmul(slice(x, axes=[1], starts=[2], ends=[3]), w))",
     ),
-    (indexing_rules.select_rows_first, f"gather(matmul(x, {SQUARE}), {LAST}, axis=2)", None),
-    (indexing_rules.select_rows_first, f"gather(matmul(x, transpose(x, order=[0, 2, 1])), {LAST}, axis=1)", None),
-    (indexing_rules.select_rows_first, f"gather(add(matmul(x, {SQUARE}), x), {LAST}, axis=1)", None),
-    (indexing_rules.select_rows_first, f"\n p = matmul(x, {MATRIX})\n return p, gather(p, {LAST}, axis=1)", None),
+    (indexing_rules.gather_rows_first, f"gather(matmul(x, {SQUARE}), {LAST}, axis=2)", None),
+    (indexing_rules.gather_rows_first, f"gather(exp(x), {LAST}, axis=1)", None),
+    (indexing_rules.gather_rows_first, f"\n p = matmul(x, {MATRIX})\n return p, gather(p, {LAST}, axis=1)", None),
     (view_rules.drop_idle_view, "identity(x), transpose(x, order=[0, 1, 2]), reshape(x, dims=[n, 3, 4])", "x, x, x"),
     (view_rules.drop_idle_view, "slice(y, axes=[0], starts=[0], ends=[4]), broadcast(y, dims=[4])", "y, y"),
     (view_rules.drop_idle_view, "transpose(h, order=[1, 0]), reverse(y, axes=[0])", None),

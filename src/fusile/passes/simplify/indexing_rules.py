@@ -1,5 +1,8 @@
 """Rules for reading and writing at coordinates."""
 
+from collections.abc import Callable
+from dataclasses import replace
+
 import numpy as np
 
 from fusile.ir.builtins import Literal
@@ -7,11 +10,12 @@ from fusile.ir.dims import Size, at_most, typical
 from fusile.ir.module import Instruction
 from fusile.ops.indexing import Gather, Iota
 from fusile.ops.matmul import MatMul
-from fusile.ops.pointwise import Add
-from fusile.ops.quantized_products import DequantizingMatMul
 from fusile.ops.scatter import Pick, Scatter, point_dims
 from fusile.ops.views import Broadcast, Reshape, Slice
 from fusile.passes.rewriting import rule
+from fusile.passes.simplify.axis_flow import Step, moved_before, steps_before
+
+Selection = Callable[[Instruction, int], Instruction]  # of some places on an axis
 
 
 def _counts_up_to(x: Instruction, length: Size) -> bool:
@@ -50,28 +54,35 @@ def move_whole_rows(at: Instruction) -> Instruction | None:
     return at.op(*at.inputs[:tensors], *kept)
 
 
-def _with_rows(y: Instruction, select: Instruction) -> Instruction | None:
-    """A product by one matrix, perhaps with a bias, on the rows that `select` takes of it."""
-    if len(y.readers) > 1:
+def _selected_early(
+    y: Instruction, axis: int, select: Selection, allowed: Callable[[Step], bool] = lambda step: True
+) -> Instruction | None:
+    length = select(y, axis).dims[axis]
+    if y.dims[axis] == 1 or 2 * typical(length) > typical(y.dims[axis]):
         return None
-    match y:
-        case Instruction(Add(), terms):
-            bias, x = sorted(terms, key=lambda term: term.shape.rank)
-            fewer = _with_rows(x, select) if bias.shape.rank <= 1 and x.dims == y.dims else None
-            return fewer and y.reading(fewer, bias)
-        case Instruction(MatMul(repeat=1), [a, b, *others]) if type(y.op) in (MatMul, DequantizingMatMul):
-            return y.reading(select.reading(a, *select.inputs[1:]), b, *others) if b.shape.rank == 2 else None
-    return None
+    steps = list(steps_before(y, axis, allowed))
+    return moved_before(steps, select, length) if any(isinstance(step.at.op, MatMul) for step in steps) else None
 
 
-@rule(Gather, Slice)
-def select_rows_first(at: Instruction) -> Instruction | None:
-    """A product need not compute the rows that nothing reads, such as the logits of all tokens but the last."""
-    assert isinstance(at.op, Gather | Slice)
-    y, axes = at.inputs[0], (at.op.axis,) if isinstance(at.op, Gather) else at.op.axes
-    if y.shape.rank - 1 in axes or at.shape.rank < 2 or typical(at.shape.elements) >= typical(y.shape.elements):
+@rule(Gather)
+def gather_rows_first(at: Instruction) -> Instruction | None:
+    """Products need not compute the rows that nothing reads, such as the logits of all tokens but the last."""
+    assert isinstance(at.op, Gather)
+    (y, indices), axis = at.inputs, at.op.axis
+    listed = Reshape((indices.shape.elements,))(indices) if indices.shape.rank != 1 else indices
+    # The error for a bad index names the axis, so that must keep its number.
+    fewer = _selected_early(y, axis, lambda x, _: at.reading(x, listed), lambda step: {*step.axes} <= {axis, None})
+    return fewer if not fewer or listed is indices else Reshape(at.dims)(fewer)
+
+
+@rule(Slice)
+def slice_rows_first(at: Instruction) -> Instruction | None:
+    """Likewise. A classifier reads one token, so its last layer needs the others only as keys and values."""
+    assert isinstance(at.op, Slice)
+    op = at.op
+    if len(op.axes) != 1:
         return None
-    return _with_rows(y, at)
+    return _selected_early(at.inputs[0], op.axes[0], lambda x, axis: at.reading(x, op=replace(op, axes=(axis,))))
 
 
-INDEXING_RULES = (move_whole_rows, select_rows_first)
+INDEXING_RULES = (move_whole_rows, gather_rows_first, slice_rows_first)

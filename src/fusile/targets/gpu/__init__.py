@@ -12,6 +12,7 @@ from fusile.ops.memory import CopyFromDevice
 from fusile.passes.memory.inplace import default_priority
 from fusile.passes.quantize.fold_quantization import fold_quantization
 from fusile.passes.runner import Pass
+from fusile.passes.simplify.project_early import project_early
 from fusile.runtime.bodies import Body, hosted_bodies
 from fusile.runtime.schedule import Schedule
 from fusile.targets import Limits, Options, compile_module
@@ -86,6 +87,7 @@ class Target:
             multiply_bytes,
             shared.rewrite_quantization,
             shared.simplify,
+            project_early,
             shared.merge_products,
             *self.options.precision_passes(),
             pack_nibbles,

@@ -6,6 +6,7 @@ from fusile import passes
 from fusile.passes.forget_buffers import forget_buffers
 from fusile.passes.quantize.fold_quantization import fold_quantization
 from fusile.passes.runner import Pass
+from fusile.passes.simplify.project_early import project_early
 from fusile.targets import Options
 from fusile.targets.common.control_flow import is_plain_control
 from fusile.targets.common.pipeline import FIRST_PASSES, gets_buffer, last_passes
@@ -37,6 +38,7 @@ def _kernel_passes(options: Options, isa: Isa, threads: int, choose: Planner) ->
         skip_float8,
         passes.rewrite_quantization,
         passes.simplify,
+        project_early,
         passes.merge_products,
         merge_scales,
         partial(pack_forests, isa=isa, threads=threads),
