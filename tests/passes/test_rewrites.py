@@ -66,6 +66,12 @@ REWRITES = [
     (algebra_rules.drop_neutral_operand, f"mul({scalar(1)}, y)", "broadcast(y, dims=[4])"),
     (algebra_rules.drop_neutral_operand, "add(i, literal(i32[1, 1](0)))", "broadcast(i, dims=[1, 4])"),
     (algebra_rules.drop_neutral_operand, f"add(y, {scalar(0)}), sub({scalar(0)}, y), div({scalar(1)}, y)", None),
+    (algebra_rules.shrink_uniform_term, "add(x, literal(f32[3, 1](2, 2, 2)))", f"add(x, {scalar(2)})"),
+    (
+        algebra_rules.shrink_uniform_term,
+        "add(x, literal(f32[3, 1](0, -0.0, 0))), add(y, literal(f32[2, 1](2, 2)))",
+        None,
+    ),
     (algebra_rules.multiply_small_powers, f"pow(y, {scalar(0.5)}), pow({scalar(2)}, y)", None),
     (passes.simplify, f"pow(y, {scalar(2)}), pow(y, {scalar(3)})", "\n s = mul(y, y)\n return s, mul(s, y)"),
     (algebra_rules.drop_idle_convert, "convert(convert(h, dtype=dtype.f32), dtype=dtype.f16)", "h"),

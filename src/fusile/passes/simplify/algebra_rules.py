@@ -21,6 +21,16 @@ def drop_neutral_operand(at: Instruction) -> Instruction | None:
     return None
 
 
+@rule(Add)
+def shrink_uniform_term(at: Instruction) -> Instruction | None:
+    """Exporters spell the lack of a mask as a matrix of zeros."""
+    x, term = at.inputs
+    if not isinstance(term.op, Literal) or term.shape.rank < 2 or x.dims != at.dims or term.op.data.size < 2:
+        return None
+    first = term.op.data.reshape(-1)[:1].reshape(())
+    return at.op(x, Literal(first)()) if Literal(np.full_like(term.op.data, first)) == term.op else None
+
+
 @rule(Pow)
 def multiply_small_powers(at: Instruction) -> Instruction | None:
     x, exponent = at.inputs
@@ -71,6 +81,7 @@ def fill_by_broadcast(at: Instruction) -> Instruction:
 
 ALGEBRA_RULES = (
     drop_neutral_operand,
+    shrink_uniform_term,
     multiply_small_powers,
     drop_idle_convert,
     drop_unit_axes,

@@ -17,12 +17,12 @@ from fusile.runtime.bodies import Body, hosted_bodies
 from fusile.runtime.schedule import Schedule
 from fusile.targets import Limits, Options, compile_module
 from fusile.targets.common.control_flow import is_plain_control
+from fusile.targets.common.find_attention import find_attention
 from fusile.targets.common.pipeline import FIRST_PASSES, gets_buffer, last_passes
 from fusile.targets.common.scheduling import Scheduler
 from fusile.targets.gpu.codegen.value import TYPES
 from fusile.targets.gpu.kernels.writing import has_kernel
 from fusile.targets.gpu.passes.arrange_weights import arrange_weights
-from fusile.targets.gpu.passes.fuse_attention import fuse_attention
 from fusile.targets.gpu.passes.narrow_products import multiply_bytes, pack_nibbles
 from fusile.targets.gpu.passes.pad_channels import pad_channels
 from fusile.targets.gpu.passes.spell_out_blends import spell_out_blends
@@ -41,6 +41,10 @@ except ModuleNotFoundError as missing:
 
 def _kernels_only(at: Instruction, operand: int) -> float:
     return default_priority(at, operand) if has_kernel(at) else 0
+
+
+def fuse_attention(module: Module) -> None:
+    find_attention(module, has_kernel, lambda scoring, softmax: has_kernel(scoring))
 
 
 def _has_launch(at: Instruction) -> bool:

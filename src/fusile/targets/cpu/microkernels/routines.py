@@ -164,6 +164,31 @@ def _store(micro: Microkernel, tile: list[list[Value]], sums: Pointer, adding: V
                 place.store(totals[at] if at < len(totals) else k.constant(0, micro.sums).splat(lanes))
 
 
+@cache
+def product_routine(micro: Microkernel, stride: int, faded: bool) -> Code:
+    """`(rows, depth, a, panel, sums)`, for operands that are in cache, with the rows of `a` a `stride` apart.
+
+    If `faded`, the sums are added to what was there, times a factor for each column, which a last argument points to.
+    """
+    k, lanes = Function(micro.isa), micro.lanes
+    rows, depth = k.integer_parameter(), k.integer_parameter()
+    a, panel, sums, *factors = (k.pointer_parameter(micro.sums) for _ in range(3 + faded))
+    done = k.var(0)
+    for height in dict.fromkeys((micro.rows, 4, 1)):
+        with k.loop(rows - (height - 1), start=done.value, step=height) as top:
+            offsets = [k.index(row * stride) for row in range(height)]
+            for row, totals in enumerate(
+                sum_tile(micro, Piece(a + top * stride, panel, depth), offsets, micro.vectors)
+            ):
+                for at, total in zip(range(0, micro.columns, lanes), totals, strict=True):
+                    place = sums + top * micro.columns + (row * micro.columns + at)
+                    place.store(
+                        place.load(lanes).multiply_add((factors[0] + at).load(lanes), total) if faded else total
+                    )
+            done.value = top + height
+    return k.code()
+
+
 def streams_of(micro: Microkernel) -> int:
     """How many panels a single row can take at once, with the registers of a tile."""
     return min(STREAMS, micro.rows // micro.chain)

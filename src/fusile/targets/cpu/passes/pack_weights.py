@@ -80,7 +80,7 @@ def pack_weights(
         if is_depthwise(at) or _shares_vectors(at, isa):
             return _with_channel_vectors(at)
         rounded = narrow if narrow is not None and can_narrow(at, narrow) else None
-        exact = at.dtype == FLOAT32 and all(map(_holds_bfloat16, at.inputs))
+        exact = at.dtype == FLOAT32 and all(map(holds_bfloat16, at.inputs))
         plan, (x, weights) = choose(at, plans_for(at, isa, threads, BFLOAT16 if exact else rounded)), at.inputs
         micro = plan.microkernel
         if isinstance(op := at.op, MatMul):
@@ -118,14 +118,14 @@ def _converted(x: Instruction, dtype: DType) -> Instruction:
     return x if x.dtype == dtype else Convert(dtype)(x)
 
 
-def _holds_bfloat16(x: Instruction) -> bool:
+def holds_bfloat16(x: Instruction) -> bool:
     """As the operands of a model in that type do, and eight-bit floats whose scale is a power of two."""
     while isinstance(x.op, View | Layout):
         [x] = x.inputs
     if isinstance(x.op, Literal):
         return _is_exact(x.op.data, BFLOAT16)
     if isinstance(x.op, Mul) and (scale := scalar_value(x.inputs[1])) is not None:
-        return bool(np.frexp(scale)[0] == 0.5 and scale > _LEAST_SCALE) and _holds_bfloat16(x.inputs[0])
+        return bool(np.frexp(scale)[0] == 0.5 and scale > _LEAST_SCALE) and holds_bfloat16(x.inputs[0])
     return isinstance(x.op, RoundToFloat8) or (isinstance(x.op, Convert) and x.inputs[0].dtype == BFLOAT16)
 
 

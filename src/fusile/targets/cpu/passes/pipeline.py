@@ -13,6 +13,7 @@ from fusile.targets.common.pipeline import FIRST_PASSES, gets_buffer, last_passe
 from fusile.targets.cpu.codegen.isa import Isa
 from fusile.targets.cpu.codegen.pointer import NATIVE_TYPES
 from fusile.targets.cpu.kernels.writing import has_kernel
+from fusile.targets.cpu.passes.attend_online import attend_online
 from fusile.targets.cpu.passes.fuse_attention import fuse_attention
 from fusile.targets.cpu.passes.fuse_scans import fuse_scans
 from fusile.targets.cpu.passes.keep_buffers import compile_singly, copy_overwritten_inputs
@@ -44,6 +45,7 @@ def _kernel_passes(options: Options, isa: Isa, threads: int, choose: Planner) ->
         partial(pack_forests, isa=isa, threads=threads),
         passes.choose_layouts,
         split_norms,
+        partial(attend_online, isa=isa, narrow=options.narrow_type),
         partial(pack_quantized, isa=isa, threads=threads, choose=choose),
         partial(pack_weights, isa=isa, threads=threads, choose=choose, narrow=options.narrow_type),
         store_narrow,

@@ -8,6 +8,7 @@ from fusile.ir.dtypes import FLOAT32, finite_range
 from fusile.ir.lazy import cached_property
 from fusile.ir.module import Instruction
 from fusile.ir.shape import Shape
+from fusile.targets.common.online_attention import Attention
 from fusile.targets.gpu.codegen.kernel import Kernel
 from fusile.targets.gpu.codegen.tensor import Span, Tensor, Walk, block, extent, tiles
 from fusile.targets.gpu.codegen.value import Index, Value, constant
@@ -15,7 +16,6 @@ from fusile.targets.gpu.kernels.epilogue import Chain, Epilogue
 from fusile.targets.gpu.kernels.pointwise import is_smooth, maximum, quick_exp
 from fusile.targets.gpu.kernels.products import Stack, as_right, stacked
 from fusile.targets.gpu.kernels.registry import Writer, kernel
-from fusile.targets.gpu.ops.online_attention import Attention
 from fusile.targets.gpu.planning.plans import Plan, attention_plans, dot_length
 
 

@@ -1,5 +1,7 @@
 """Finding attention, whatever steps lie between its first product and its softmax."""
 
+from collections.abc import Callable, Collection
+from functools import partial
 from typing import NamedTuple
 
 from fusile.ir.dtypes import FLOAT32, finite_range, is_float, working_type
@@ -10,10 +12,13 @@ from fusile.ops.pointwise import Convert, Div, Exp, IsNaN, Max, Mul, Pointwise, 
 from fusile.ops.reduce import ReduceMax, ReduceSum
 from fusile.passes.fuse.grouping import fused
 from fusile.passes.rewriting import rewrite, rule, scalar_value
-from fusile.targets.gpu.kernels.writing import has_kernel
-from fusile.targets.gpu.ops.online_attention import Attention, MaskedRows
+from fusile.targets.common.online_attention import Attention, MaskedRows
 
 _LONGEST_HEAD = 256  # a key and a value must each fit in one block
+
+
+HasKernel = Callable[[Instruction], bool]
+Suits = Callable[[Instruction, Collection[Instruction]], bool]  # of the first product, and the steps of the softmax
 
 
 class _Softmax(NamedTuple):
@@ -21,7 +26,7 @@ class _Softmax(NamedTuple):
     masked_rows: MaskedRows
 
 
-def _unconverted(at: Instruction) -> Instruction:
+def _unconverted(at: Instruction, has_kernel: HasKernel) -> Instruction:
     while isinstance(at.op, Convert) and has_kernel(at) and is_float(at.inputs[0].dtype):
         [at] = at.inputs
     return at
@@ -34,10 +39,10 @@ def _floor_of(at: Instruction, floor: float) -> tuple[Instruction, bool]:
     return at, False
 
 
-def _softmax_in(weights: Instruction) -> _Softmax | None:
-    match _unconverted(weights):
+def _softmax_in(weights: Instruction, has_kernel: HasKernel) -> _Softmax | None:
+    match _unconverted(weights, has_kernel):
         case Instruction(Where(), [Instruction(IsNaN(), [tested]), zero, kept]) if tested is kept:
-            found = _softmax_in(kept) if scalar_value(zero) == 0 else None
+            found = _softmax_in(kept, has_kernel) if scalar_value(zero) == 0 else None
             return found and found._replace(masked_rows="any NaN is zero")
         case Instruction(Mul(), [powers, Instruction(Div(), [one, total])]) if scalar_value(one) == 1:
             pass
@@ -55,7 +60,7 @@ def _softmax_in(weights: Instruction) -> _Softmax | None:
     return None
 
 
-def _scoring_steps(scores: Instruction) -> list[Instruction]:
+def _scoring_steps(scores: Instruction, has_kernel: HasKernel) -> list[Instruction]:
     """A product, and the pointwise steps that lead from it to the scores. Empty if there is no such product."""
 
     def is_step(at: Instruction) -> bool:
@@ -71,18 +76,19 @@ def _scoring_steps(scores: Instruction) -> list[Instruction]:
     return group
 
 
-@rule(MatMul)
-def _attend(mixing: Instruction) -> Instruction | None:
+def _attend(has_kernel: HasKernel, suits: Suits, mixing: Instruction) -> Instruction | None:
     if type(mixing.op) is not MatMul or mixing.dtype.itemsize == 1:
         return None
     weights, values = mixing.inputs
-    if not (softmax := _softmax_in(weights)) or not (steps := _scoring_steps(softmax.scores)):
+    softmax = _softmax_in(weights, has_kernel)
+    if not softmax or not (steps := _scoring_steps(softmax.scores, has_kernel)):
         return None
-    inner = {*steps, *(at for at in ancestors(weights, stop=lambda at: at is softmax.scores) if at.inputs)}
+    normalizing = [at for at in ancestors(weights, stop=lambda at: at is softmax.scores) if at.inputs]
+    inner = {*steps, *normalizing}
     scoring, heads = steps[0], (steps[0].inputs[0].dims[-1], values.dims[-1])
     if (
         any(reader not in inner and reader is not mixing for at in inner for reader in at.readers)
-        or not has_kernel(mixing)
+        or not suits(scoring, normalizing)
         or values in inner
         or (scoring.op, scoring.dtype, scoring.dims[:-1]) != (mixing.op, mixing.dtype, mixing.dims[:-1])
         or working_type(mixing.dtype) != FLOAT32
@@ -96,5 +102,5 @@ def _attend(mixing: Instruction) -> Instruction | None:
     return attention
 
 
-def fuse_attention(module: Module) -> None:
-    rewrite(module, [_attend])
+def find_attention(module: Module, has_kernel: HasKernel, suits: Suits) -> None:
+    rewrite(module, [rule(MatMul)(partial(_attend, has_kernel, suits))])
