@@ -9,8 +9,8 @@ from fusile.targets.cpu.codegen.tensor import Tensor
 from fusile.targets.cpu.kernels.fused import write_any
 from fusile.targets.cpu.kernels.registry import kernel
 from fusile.targets.cpu.kernels.strips import Strip
+from fusile.targets.cpu.ops.staged import Attention
 from fusile.targets.cpu.ops.stages import product_in
-from fusile.targets.cpu.ops.strip_attention import Attention
 
 _MOST_ROWS = 216
 _SCORES_SHARE = 0.5  # of the second-level cache

@@ -1,5 +1,7 @@
 """Writing the kernel of any operator, fused or not."""
 
+from collections.abc import Sequence
+
 from fusile.ir.module import ancestors
 from fusile.ir.op import Op
 from fusile.ops.fused import Fused
@@ -22,12 +24,17 @@ def write_any(k: Kernel, op: Op, *tensors: Tensor) -> None:
 
 @kernel(Fused)
 def fused(k: Kernel, op: Fused, *given: Tensor) -> None:
-    if (anchor := op.anchor) is None:
+    if op.anchor is None:
         write_chain(k, op, given)
         return
-    result, *operands = given
-    tensors = dict(zip(op.body.parameters.values(), operands, strict=True))
-    [last] = op.body.results
+    epilogue, operands = anchored(op, given[0], given[1:])
+    writer_for(op.anchor.op)(k, op.anchor.op, epilogue, *operands)
+
+
+def anchored(op: Fused, result: Tensor, operands: Sequence[Tensor]) -> tuple[Epilogue, list[Tensor]]:
+    """What the anchor's kernel takes."""
+    tensors, anchor, [last] = dict(zip(op.body.parameters.values(), operands, strict=True)), op.anchor, op.body.results
+    assert anchor
     read = [at for at in ancestors(last, stop=lambda at: at is anchor) if at in tensors]
     epilogue = Epilogue(anchor, last, read, [result, *(tensors[at].broadcast_to(result.dims) for at in read)])
-    writer_for(anchor.op)(k, anchor.op, epilogue, *(tensors[at] for at in anchor.inputs))
+    return epilogue, [tensors[at] for at in anchor.inputs]

@@ -33,15 +33,17 @@ def pool(k: Kernel, op: Pool, result: Epilogue, x: Tensor) -> None:
     def step_at(channels: Lanes, tap: Sequence[Operand]) -> Step:
         return lambda total, element: combine(op.combine, total, element)
 
-    _Slider(k, op, op.window, x, neutral_element(op.combine, x.dtype), [step_at]).write(result)
+    Slider(k, op, op.window, x, neutral_element(op.combine, x.dtype), [step_at]).write(result)
 
 
 @kernel(Convolution)
 def narrow_groups(k: Kernel, op: Convolution, result: Epilogue, x: Tensor, weights: Tensor) -> None:
-    """A vector holds the filters of several groups, and a shuffle gives each one of its group's channels at a time.
+    """Any other convolution has been packed by now."""
+    narrow_slider(k, op, x, weights).write(result)
 
-    Any other convolution has been packed by now.
-    """
+
+def narrow_slider(k: Kernel, op: Convolution, x: Tensor, weights: Tensor) -> "Slider":
+    """A vector holds the filters of several groups, and a shuffle gives each one of its group's channels at a time."""
     members, filters = static(weights.dims[1]), static(weights.dims[0]) // op.groups
 
     def step_at(member: int, some: Lanes, tap: Sequence[Operand]) -> Step:
@@ -49,7 +51,7 @@ def narrow_groups(k: Kernel, op: Convolution, result: Epilogue, x: Tensor, weigh
         return lambda total, element: element.shuffle(picks).multiply_add(weight, total)
 
     steps_at = [partial(step_at, member) for member in range(members)]
-    _Slider(k, op, weights.dims[2:], x, 0, steps_at, filters=filters).write(result)
+    return Slider(k, op, weights.dims[2:], x, 0, steps_at, filters=filters)
 
 
 @kernel(IntegerConvolution)
@@ -62,10 +64,10 @@ def integer_depthwise(
         weight = weights[channels, 0, *tap].convert(INT32)
         return lambda total, element: element.multiply_add(weight, total)
 
-    _Slider(k, op, weights.dims[2:], x, 0, [step_at], lambda level: level.convert(INT32) - centre).write(result)
+    Slider(k, op, weights.dims[2:], x, 0, [step_at], lambda level: level.convert(INT32) - centre).write(result)
 
 
-class _Slider:
+class Slider:
     """A group has a channel for each of `steps_at`, and so many `filters`."""
 
     def __init__(
@@ -88,23 +90,27 @@ class _Slider:
         self.blocks = ceil_divide(self.width, self.pixels)
 
     def write(self, result: Epilogue) -> None:
-        k, (batch, channels, *_) = self.k, result.result.dims
+        batch, channels, *_ = result.result.dims
+        cost = channels * self.pixels * (len(self.steps_at) * product(self.window) // 4 + 1)
+        with self.k.parallel([batch, *self.lines, self.blocks], cost) as (image, *line, block):
+            self.write_block(result, image, line, block)
+
+    def write_block(self, result: Epilogue, image: Value, line: list[Value], block: Value) -> None:
+        k, channels = self.k, result.result.dims[1]
         lanes = min(k.isa.lanes(self.x.dtype), k.lanes_for(channels, self.x.dtype))
-        if (members := len(self.steps_at)) * self.filters > 1:  # one mask could not serve both filters and channels
+        if len(self.steps_at) * self.filters > 1:  # one mask could not serve both filters and channels
             lanes = max(gcd(static(channels), k.isa.lanes(self.x.dtype)), self.filters)
-        cost = channels * self.pixels * (members * product(self.window) // 4 + 1)
-        with k.parallel([batch, *self.lines, self.blocks], cost) as (image, *line, block):
-            first = block * self.pixels
-            for some in k.vector_loop(channels, lanes):
-                totals = [k.var(self.neutral.splat(lanes)) for _ in range(self.pixels)]
-                terms = product(self.window) if isinstance(self.op, SumPool) else 0
-                with in_blocks(k, totals, terms, _SUMMED_AT_ONCE) as count_step:
-                    self._accumulate(totals, image, some, line, first, count_step)
-                for pixel, total in enumerate(totals):
-                    with ExitStack() as guard:
-                        if not at_most((self.blocks - 1) * self.pixels + pixel + 1, self.width):
-                            guard.enter_context(k.when(first + pixel < self.width))
-                        result[image, some, *line, first + pixel] = total.value
+        first = block * self.pixels
+        for some in k.vector_loop(channels, lanes):
+            totals = [k.var(self.neutral.splat(lanes)) for _ in range(self.pixels)]
+            terms = product(self.window) if isinstance(self.op, SumPool) else 0
+            with in_blocks(k, totals, terms, _SUMMED_AT_ONCE) as count_step:
+                self._accumulate(totals, image, some, line, first, count_step)
+            for pixel, total in enumerate(totals):
+                with ExitStack() as guard:
+                    if not at_most((self.blocks - 1) * self.pixels + pixel + 1, self.width):
+                        guard.enter_context(k.when(first + pixel < self.width))
+                    result[image, some, *line, first + pixel] = total.value
 
     def _accumulate(
         self,

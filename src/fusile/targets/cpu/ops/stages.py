@@ -16,12 +16,20 @@ class Product:
     right: Instruction
 
 
+def anchor_of(stage: Instruction) -> Instruction:
+    """Or else the stage itself."""
+    return (isinstance(stage.op, Fused) and stage.op.anchor) or stage
+
+
+def anchor_operands(stage: Instruction) -> tuple[Instruction, ...]:
+    """The anchor's two operands, as the stage has them. None if either has another role in it too."""
+    operands = stage.inputs
+    if isinstance(stage.op, Fused) and stage.op.anchor:
+        outer = dict(zip(stage.op.body.parameters.values(), stage.inputs, strict=True))
+        operands = tuple(outer[x] for x in stage.op.anchor.inputs if len(x.readers) == 1)
+    return operands if len(set(operands)) == 2 else ()
+
+
 def product_in(at: Instruction) -> Product | None:
-    """Only if each of its two matrices has no other role in the stage."""
-    inner, operands = at, at.inputs
-    if isinstance(at.op, Fused) and at.op.anchor:
-        inner, outer = at.op.anchor, dict(zip(at.op.body.parameters.values(), at.inputs, strict=True))
-        operands = tuple(outer[x] for x in inner.inputs if len(x.readers) == 1)
-    if not isinstance(inner.op, BlockedMatMul) or len(set(operands)) != 2:
-        return None
-    return Product(inner.op, *operands)
+    op = anchor_of(at).op
+    return Product(op, *operands) if isinstance(op, BlockedMatMul) and (operands := anchor_operands(at)) else None

@@ -10,8 +10,8 @@ from fusile.ops.reduce import Reduce
 from fusile.passes.fuse.grouping import enclosed
 from fusile.passes.rewriting import rewrite, rule
 from fusile.targets.cpu.ops.packed import BlockedMatMul
+from fusile.targets.cpu.ops.staged import Attention
 from fusile.targets.cpu.ops.stages import product_in
-from fusile.targets.cpu.ops.strip_attention import Attention
 
 
 def _reduces_rows(at: Instruction) -> bool:

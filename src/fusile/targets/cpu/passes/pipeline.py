@@ -15,6 +15,7 @@ from fusile.targets.cpu.codegen.pointer import NATIVE_TYPES
 from fusile.targets.cpu.kernels.writing import has_kernel
 from fusile.targets.cpu.passes.attend_online import attend_online
 from fusile.targets.cpu.passes.fuse_attention import fuse_attention
+from fusile.targets.cpu.passes.fuse_depthwise import fuse_depthwise
 from fusile.targets.cpu.passes.fuse_scans import fuse_scans
 from fusile.targets.cpu.passes.keep_buffers import compile_singly, copy_overwritten_inputs
 from fusile.targets.cpu.passes.pack_experts import pack_experts
@@ -52,6 +53,7 @@ def _kernel_passes(options: Options, isa: Isa, threads: int, choose: Planner) ->
         partial(passes.fuse, fusible=has_kernel),
         skip_unstored_bytes,
         fuse_attention,
+        partial(fuse_depthwise, isa=isa, threads=threads),
     ]
 
 

@@ -1,4 +1,4 @@
-"""The operator that `fuse_attention` makes."""
+"""Operators whose kernels run those of several stages in turn, on parts that stay in cache."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -14,9 +14,7 @@ from fusile.ops.fused import body_guards
 
 
 @dataclass(frozen=True)
-class Attention(Op, name="strip_attention"):
-    """A body of three stages, which runs on one strip of rows at a time."""
-
+class Staged(Op):
     body: Module
     order: Order
 
@@ -40,3 +38,18 @@ class Attention(Op, name="strip_attention"):
     def accepts(self, *inputs: Shape) -> bool:
         shapes = dict(zip(self.body.parameters.values(), inputs, strict=True))
         return all(at.op.accepts(*(shapes.get(x, x.shape) for x in at.inputs)) for at in self.stages)
+
+
+@dataclass(frozen=True)
+class Attention(Staged, name="strip_attention"):
+    """A product, a chain that reduces along rows, and another product, on one strip of rows at a time."""
+
+
+@dataclass(frozen=True)
+class Banded(Staged, name="banded_convolutions"):
+    """A depthwise convolution, with a plain one before it, a pointwise one after it, or both, a line at a time.
+
+    An image is cut into so many `bands` of lines.
+    """
+
+    bands: Size
