@@ -19,6 +19,8 @@ from tests.networks import NETWORKS
 from tests.onnx_import.test_experts import call, layers, mixture
 from tests.oracle import assert_same, parse_model, run_onnxruntime
 from tests.programs import WIDTHS, program
+from tests.targets.test_bands import block
+from tests.targets.test_operators import ATTENTION
 from tests.targets.test_quantized_products import block_product
 
 OTHER_PROCESSORS = {
@@ -137,6 +139,9 @@ def test_every_kernel_family_compiles_for_other_processors(name, rng):
     modules = [fusile.parse_onnx(model).main for model in (*(make().model for make in NETWORKS.values()), *others)]
     modules += [
         convolution(64, 28),
+        fusile.parse_onnx(block(rng, "1, 5, 200, 200", 24)).main,
+        program(ATTENTION.format(repeat=3, shared=2)).main,
+        program("main(t: f32[v, 16], i: i64[n]):\n return reduce_sum(gather(t, i), axes=[0])").main,
         block_product(rng, ml_dtypes.uint4, 64, 32, 32, 20, True).main,
         program("main(q: f32[n, 3, 3]):\n return couple(q)").main,
         program("main(x: f32[n, 9]):\n return cumulative_product(x, axis=0), cumulative_log_sum_exp(x, axis=1)").main,

@@ -332,7 +332,7 @@ def test_only_the_gathered_rows_are_dequantized(dims):
             "z": integers(rng, ml_dtypes.int4, *dims),
         },
     )
-    check(model, "gather", {"ids": rng.integers(-30, 30, (3, 2))})
+    check(model, "gather" if dims else "lookup", {"ids": rng.integers(-30, 30, (3, 2))})
     assert all(
         at.dtype.itemsize == 1
         for names, at in kernels(lowered(model))

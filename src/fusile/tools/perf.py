@@ -12,6 +12,7 @@ import numpy as np
 from fusile.ir.dims import Size, product, value_of
 from fusile.ir.module import Instruction, Module
 from fusile.ops.control import nested
+from fusile.ops.fused import Fused
 from fusile.ops.indexing import Gather
 from fusile.ops.memory import operands_of, results_of, unwrapped
 from fusile.runtime.engine import Engine
@@ -105,7 +106,12 @@ def _timed(launches: Sequence[Event], seconds: float, limits: Limits | None) -> 
 
 def _bytes_moved(at: Instruction) -> Size:
     """Each operand read once and the result written once. Of a table, only what is picked is read."""
-    operands = operands_of(at)
-    touched = [at, at, *operands[1:]] if isinstance(unwrapped(at.op), Gather) else [*results_of(at), *operands]
+    operands, op = operands_of(at), unwrapped(at.op)
+    touched = [at, at, *operands[1:]] if isinstance(op, Gather) else [*results_of(at), *operands]
+    if isinstance(op, Fused):
+        inner = dict(zip(op.body.parameters.values(), operands, strict=True))
+        picked = [x for x in op.body if isinstance(x.op, Gather)]
+        tables = {inner[x.inputs[0]] for x in picked}
+        touched = [*(x for x in touched if x not in tables), *picked]
     counts = (product(dim for dim, stride in zip(x.dims, x.shape.strides, strict=True) if stride != 0) for x in touched)
     return sum(count * x.dtype.itemsize for count, x in zip(counts, touched, strict=True))

@@ -15,8 +15,9 @@ from fusile.targets.cpu.codegen.kernel import Kernel
 from fusile.targets.cpu.codegen.pointer import rounded_to
 from fusile.targets.cpu.codegen.tensor import Index, Lanes, Tensor, regrouped
 from fusile.targets.cpu.codegen.value import Value
-from fusile.targets.cpu.kernels.pointwise import combine, emit_chain
+from fusile.targets.cpu.kernels.pointwise import Table, combine, emit_chain
 from fusile.targets.cpu.kernels.sums import in_blocks
+from fusile.targets.cpu.ops.lookup import Lookup
 
 Results = list[tuple[Instruction, Tensor]]
 Known = MutableMapping[Instruction, Value]
@@ -27,6 +28,9 @@ _SUMMED_AT_ONCE = 32  # terms in each lane
 
 def write_chain(k: Kernel, op: Fused, tensors: Sequence[Tensor]) -> None:
     """The results come first, and then the operands."""
+    given = dict(zip(op.body.parameters.values(), tensors[op.result_count :], strict=True))
+    views = [Table.of(at, given[at.inputs[0]]) if at.inputs else given[at] for at in _sources(op)]
+    tensors = [*tensors[: op.result_count], *views]
     if op.reductions:
         _RowWriter(k, op, tensors).write()
         return
@@ -36,9 +40,16 @@ def write_chain(k: Kernel, op: Fused, tensors: Sequence[Tensor]) -> None:
         _store(k, results, {}, sources, index)
 
 
+def _sources(op: Fused) -> list[Instruction]:
+    """What is read from memory."""
+    lookups = [at for at in op.body if isinstance(at.op, Lookup)]
+    tables = {at.inputs[0] for at in lookups if set(at.inputs[0].readers) <= set(lookups)}
+    return [*(at for at in op.body.parameters.values() if at not in tables), *lookups]
+
+
 def _by_instruction(op: Fused, tensors: Sequence[Tensor]) -> tuple[Results, dict[Instruction, Tensor]]:
     results = list(zip(op.body.results, tensors, strict=False))
-    return results, dict(zip(op.body.parameters.values(), tensors[len(results) :], strict=True))
+    return results, dict(zip(_sources(op), tensors[len(results) :], strict=True))
 
 
 def _store(
@@ -50,7 +61,7 @@ def _store(
 
 
 def _types(body: Module) -> list[DType]:
-    return [at.dtype for at in body if at.shape.is_numeric]
+    return [at.dtype for at in body if at.shape.is_numeric and not any(isinstance(x.op, Lookup) for x in at.readers)]
 
 
 def _cost(body: Module) -> int:

@@ -12,6 +12,7 @@ from fusile.targets.cpu.codegen.kernel import Kernel
 from fusile.targets.cpu.codegen.tensor import Index, Tensor, as_value
 from fusile.targets.cpu.codegen.value import Value
 from fusile.targets.cpu.kernels.registry import kernel
+from fusile.targets.cpu.ops.lookup import CheckIndices
 
 
 def checked_index(k: Kernel, index: Value, size: Size, from_end: bool = True) -> Value:
@@ -44,6 +45,12 @@ def gather(k: Kernel, op: Gather, result: Tensor, data: Tensor, indices: Tensor)
     with checking_unused(k, indices.dims, data.shape.resized(op.axis, 1).elements, picked):
         for at in k.elements(result):
             result[at] = data[*at[: op.axis], picked(at[op.axis : end]), *at[end:]]
+
+
+@kernel(CheckIndices)
+def check(k: Kernel, op: CheckIndices, result: Tensor, indices: Tensor) -> None:
+    for at in k.elements(result):
+        result[at] = checked_index(k, indices[at], op.size)
 
 
 @kernel(Iota)

@@ -3,15 +3,18 @@
 import math
 import operator
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 
 import ml_dtypes
 import numpy as np
 
 from fusile.ir.builtins import Literal
+from fusile.ir.dims import Size
 from fusile.ir.dtypes import FLOAT32, INT32, DType, finite_range, working_type
 from fusile.ir.module import Instruction, ancestors
 from fusile.ir.op import Op
+from fusile.ir.shape import Shape
 from fusile.ops import pointwise
 from fusile.ops.conversions import BitCast
 from fusile.targets.common.pointwise import Primitives, integer_power, number_in, squaring_step
@@ -21,6 +24,7 @@ from fusile.targets.cpu.codegen.pointer import rounded_to
 from fusile.targets.cpu.codegen.tensor import Index, Tensor
 from fusile.targets.cpu.codegen.value import Value
 from fusile.targets.cpu.ops.float8 import RoundToFloat8
+from fusile.targets.cpu.ops.lookup import Lookup
 from fusile.targets.cpu.ops.packed_quantized import RoundToByte
 
 _EXPONENT = 0x7F800000  # the bits of a float32
@@ -89,6 +93,23 @@ def combine(op: Op, a: Value, b: Value) -> Value:
     return EMITTERS[type(op)](a, b)
 
 
+@dataclass(frozen=True, eq=False)
+class Table(Tensor):
+    """A lookup's result as it would be if all indices were 0. Each 1 in an index moves an element by `step`."""
+
+    step: Size = 0
+
+    @staticmethod
+    def of(lookup: Instruction, table: Tensor) -> "Table":
+        assert isinstance(lookup.op, Lookup)
+        axis, strides = lookup.op.axis, table.shape.strides
+        still = (*strides[:axis], *[0] * (lookup.shape.rank + 1 - len(strides)), *strides[axis + 1 :])
+        return Table(table.kernel, table.pointer, Shape(table.dtype, lookup.dims, still), step=strides[axis])
+
+    def moved(self, index: Value) -> Tensor:
+        return replace(self, pointer=self.pointer + index * self.step)
+
+
 def emit_chain(
     k: Function,
     wanted: Instruction,
@@ -96,13 +117,18 @@ def emit_chain(
     sources: Mapping[Instruction, Tensor],
     index: Sequence[Index],
 ) -> Value:
-    """Computes `wanted` at `index`. `sources` holds the parameters, and `known` remembers all that is computed."""
+    """Computes `wanted` at `index`. `known` remembers all that is computed.
+
+    `sources` holds the parameters, but for a table, in whose place it has each of its lookups.
+    """
     for at in ancestors(wanted, stop=known.__contains__):
         if isinstance(at.op, Literal):
             known[at] = k.constant(number_in(at.op), at.dtype)
-        elif at in sources:
-            known[at] = sources[at][index]
-        else:
+        elif isinstance(source := sources.get(at), Table):
+            known[at] = source.moved(known[at.inputs[1]])[index]
+        elif source:
+            known[at] = source[index]
+        elif at.inputs:
             attributes = at.op.attributes if isinstance(at.op, BitCast | RoundToFloat8) else {}
             result = EMITTERS[type(at.op)](*(known[operand] for operand in at.inputs), **attributes)
             known[at] = rounded_to(result.convert(working_type(at.dtype)), at.dtype)

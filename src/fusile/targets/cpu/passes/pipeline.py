@@ -16,6 +16,7 @@ from fusile.targets.cpu.kernels.writing import has_kernel
 from fusile.targets.cpu.passes.attend_online import attend_online
 from fusile.targets.cpu.passes.fuse_attention import fuse_attention
 from fusile.targets.cpu.passes.fuse_depthwise import fuse_depthwise
+from fusile.targets.cpu.passes.fuse_gathers import fuse_gathers
 from fusile.targets.cpu.passes.fuse_scans import fuse_scans
 from fusile.targets.cpu.passes.keep_buffers import compile_singly, copy_overwritten_inputs
 from fusile.targets.cpu.passes.pack_experts import pack_experts
@@ -54,6 +55,7 @@ def _kernel_passes(options: Options, isa: Isa, threads: int, choose: Planner) ->
         skip_unstored_bytes,
         fuse_attention,
         partial(fuse_depthwise, isa=isa, threads=threads),
+        fuse_gathers,
     ]
 
 
