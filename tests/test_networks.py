@@ -50,7 +50,7 @@ def test_batch_norm_bias_activation_and_residual_cost_no_kernel():
 
 def test_an_encoder_needs_no_copies():
     kernels = kernels_of("bert")
-    assert "packed_matmul div erf add mul mul" in kernels and "tiled_attention" in " ".join(kernels)
+    assert "packed_matmul div erf add mul mul" in kernels and "online_attention" in " ".join(kernels)
     assert not {"contiguous", "layout", "add", "mul"} & set(kernels)
 
 

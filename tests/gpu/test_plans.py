@@ -61,7 +61,7 @@ def test_attention_is_one_kernel(repeat, precision, depth, splits, monkeypatch, 
         feeds["mask"][0, 0, 0] = feeds["mask"][1, 0, :, :17] = -np.inf  # a whole row, and more than a block of each
         assert_same(engine.run(feeds), source.evaluate(feeds), {None: 1e-5, "fp16": 5e-3, "bf16": 4e-2}[precision])
     kernels = kernels_of(engine, random_feeds(source))
-    assert "tiled_attention" in kernels and "matmul" not in kernels
+    assert "online_attention" in kernels and "matmul" not in kernels
 
 
 @pytest.mark.parametrize(("dtype", "precision"), [("f32", "fp16"), ("f16", None), ("bf16", None)])
@@ -69,7 +69,7 @@ def test_attention_with_no_mask_is_one_kernel_in_16_bits(dtype, precision, kerne
     source = program(f"main(q: {dtype}[2, 8, 8], v: {dtype}[2, 8, 5]):\n return matmul(softmax(matmul(q, q)), v)")
     engine, feeds = compile_for_gpu(source, precision=precision), random_feeds(source)
     assert_same(engine.run(feeds), source.evaluate(feeds), 4e-2 if dtype == "bf16" else 5e-3)
-    assert [name for name in kernels_of(engine, feeds) if name != "convert"] == ["tiled_attention"]
+    assert [name for name in kernels_of(engine, feeds) if name != "convert"] == ["online_attention"]
 
 
 SOFTMAXES = {
@@ -89,7 +89,7 @@ def test_masked_rows_keep_their_meaning(name, splits, kernels_of, monkeypatch):
     engine, feeds = compile_for_gpu(source), random_feeds(source)
     feeds["mask"][:4] += np.float32([[-np.inf], [np.inf], [np.nan], [-3.4e38]])
     assert_same(engine.run(feeds), source.evaluate(feeds))
-    assert kernels_of(engine, feeds) == ["tiled_attention"]
+    assert kernels_of(engine, feeds) == ["online_attention"]
 
 
 @pytest.mark.parametrize(
@@ -100,7 +100,7 @@ def test_what_only_looks_like_attention_is_left_alone(ending, kernels_of):
     source = program(f"main(q: f32[8, 8], v: f32[8, 8]):\n s = matmul(q, q)\n p = softmax(s)\n return {ending}")
     engine, feeds = compile_for_gpu(source), random_feeds(source)
     assert_same(engine.run(feeds), source.evaluate(feeds))
-    assert "tiled_attention" not in kernels_of(engine, feeds)
+    assert "online_attention" not in kernels_of(engine, feeds)
 
 
 @pytest.mark.parametrize(

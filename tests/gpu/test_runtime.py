@@ -42,7 +42,7 @@ def test_networks_agree_with_ref(name, precision, error):
 def test_a_decoder_layer_has_one_product_for_its_queries_keys_and_values(kernels_of):
     model, feeds = decoder()
     kernels = kernels_of(compile_for_gpu(model), feeds(1, 4))
-    assert (kernels.count("matmul"), kernels.count("tiled_attention")) == (5, 1)
+    assert (kernels.count("matmul"), kernels.count("online_attention")) == (5, 1)
 
 
 def test_sizes_that_round_up_alike_replay_one_graph_from_a_bounded_set(monkeypatch):

@@ -98,11 +98,12 @@ def test_products_in_a_row_become_one(middle, inner, expected):
     )
 
 
-def test_weights_whose_product_overflows_stay_apart():
-    huge = np.full((8, 8), 1e25, np.float32)
-    program = fusile.parse_onnx(model_of("float[1, 8] x", "u = MatMul(x, v) y = MatMul(u, w)", v=huge, w=huge))
+@pytest.mark.parametrize(("size", "x", "y"), [(1e25, 1e-30, 64e20), (1e-25, 1e30, 64e-20)])
+def test_weights_whose_product_leaves_the_range_stay_apart(size, x, y):
+    weights = np.full((8, 8), size, np.float32)
+    program = fusile.parse_onnx(model_of("float[1, 8] x", "u = MatMul(x, v) y = MatMul(u, w)", v=weights, w=weights))
     project_early(program.main)
-    assert program.evaluate({"x": np.full((1, 8), 1e-30, np.float32)})[0][0, 0] == pytest.approx(64e20, rel=1e-5)
+    np.testing.assert_allclose(program.evaluate({"x": np.full((1, 8), x, np.float32)})[0], y, rtol=1e-5)
 
 
 HEAD = """

@@ -71,7 +71,7 @@ def test_an_encoder_has_fused_attention(engines):
     module = transformers.BertModel(transformers.BertConfig(**SMALL)).eval()
     assert_like_eager(module, torch.randint(99, (3, 12)), torch.ones(3, 12, dtype=torch.int64).tril(6))
     [engine] = engines
-    assert engine.host_steps == [] and operators_of(engine).count("tiled_attention") == 2
+    assert engine.host_steps == [] and operators_of(engine).count("online_attention") == 2
 
 
 def test_generate_does_not_compile_for_each_token(engines):

@@ -12,6 +12,7 @@ from tests.targets.test_operators import check
 HEADER = "main(t: f32[v, d], u: f16[2, v, 9], i: i64[b, n], j: i32[n], x: f32[b, n, d]):\n "
 FUSED = {
     "bag": "return reduce_sum(gather(t, i), axes=[1])",
+    "bags in columns": "return reduce_sum(gather(t, i), axes=[0])",
     "weighted bag": "return reduce_max(mul(gather(t, i), x), axes=[0, 1])",
     "norm": "e = add(gather(t, i), x)\n return e, sub(e, reduce_sum(e, axes=[2]))",
     "twice": "g = gather(t, j)\n return mul(g, g)",

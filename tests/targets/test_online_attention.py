@@ -38,7 +38,7 @@ def test_any_sizes_masks_and_layouts(seed):
         feeds = random_feeds(source, seed, b=batch, n=length)
         assert_same(engine.run(feeds), source.evaluate(feeds), floor=depth**0.5)
     assert launched(engine, feeds)[-1] == "fused" and engine.host_steps == []
-    assert "tiled_attention" in str(engine._variants.recent[0].executable.module)
+    assert "online_attention" in str(engine._variants.recent[0].executable.module)
 
 
 @pytest.mark.parametrize("weights", ["p", ZEROED])
@@ -65,7 +65,7 @@ def test_scores_that_keep_rising_or_falling(slope):
 
 
 @pytest.mark.parametrize(
-    ("queries", "kernel"), [("1", "strip_attention"), ("m", "strip_attention"), ("64", "tiled_attention")]
+    ("queries", "kernel"), [("1", "strip_attention"), ("m", "strip_attention"), ("64", "online_attention")]
 )
 def test_few_queries_stay_in_strips(queries, kernel):
     text = f"main(q: f32[2, {queries}, 8], k: f32[2, 8, n], v: f32[2, n, 8]):\n return matmul(softmax(matmul(q, k)), v)"

@@ -40,7 +40,7 @@ def evaluate_body(body: Module, inputs: Sequence[Array]) -> Any:
 @dataclass(frozen=True)
 class Fused(Op, name="fused"):
     """An anchor and its pointwise epilogue, or pointwise operators and reductions. The latter may have several
-    results, of equal dimensions.
+    results, of equal dimensions, and on the CPU may begin with lookups in tables.
 
     A result's axes lie in `order`. Without one it follows its operands, as a pointwise operator does.
     """

@@ -110,7 +110,8 @@ def cached_source(model: Path | bytes, outputs: Sequence[str] | None, read: Read
     if room < 0 or not _is_storable(source, store):
         return source
     store.write(name, fill)
-    return entry.open(source) or source
+    in_memory = len(files) == bool(path)  # external data is only mapped, and might change before it is compiled
+    return entry.open(source if in_memory else None) or source
 
 
 def cached_program(program: Program, outputs: Sequence[str] | None = None) -> Source:
@@ -173,8 +174,8 @@ class CachedSource(SavedSource):
         self, archive: Archive, entry: _Entry, files: Sequence[_Seen], fresh: OnnxSource | ProgramSource | None
     ) -> None:
         """The first build takes the `fresh` model, which spares reading it back."""
-        super().__init__(archive)
         self._entry, self._files, self._fresh = entry, files, fresh
+        super().__init__(archive)
 
     def opened(self) -> OnnxSource | ProgramSource:
         """The weights are checked only now, since most starts never need them."""

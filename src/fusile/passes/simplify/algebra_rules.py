@@ -27,8 +27,8 @@ def shrink_uniform_term(at: Instruction) -> Instruction | None:
     x, term = at.inputs
     if not isinstance(term.op, Literal) or term.shape.rank < 2 or x.dims != at.dims or term.op.data.size < 2:
         return None
-    first = term.op.data.reshape(-1)[:1].reshape(())
-    return at.op(x, Literal(first)()) if Literal(np.full_like(term.op.data, first)) == term.op else None
+    first = np.array(term.op.data.flat[0], term.dtype)
+    return at.op(x, Literal(first)()) if Literal(np.broadcast_to(first, term.op.data.shape)) == term.op else None
 
 
 @rule(Pow)

@@ -14,7 +14,7 @@ import numpy as np
 from fusile.ir.builtins import Literal
 from fusile.ir.dims import all_static, typical
 from fusile.ir.dtypes import FLOAT32, FLOAT64, Array
-from fusile.ir.module import Instruction, Module, ancestors
+from fusile.ir.module import Instruction, Module
 from fusile.ops.indexing import Concat, Gather
 from fusile.ops.matmul import MatMul
 from fusile.ops.pointwise import Add, Mul
@@ -24,6 +24,7 @@ from fusile.passes.rewriting import rewrite, rule
 from fusile.passes.simplify.axis_flow import Step, moved_before, steps_before
 
 _ELEMENT_COST = 16  # of a pass over memory, in multiply-adds
+_MODERATE = 2.0**40
 _LEAST_GAIN = 0.25  # of the product's own cost
 
 
@@ -37,6 +38,11 @@ def _weights(at: Instruction, axis: int) -> Array | None:
         case Instruction(Convolution(groups=1), [_, Instruction(Literal(data))]) if axis == 1:
             return np.moveaxis(data, 0, -1)
     return None
+
+
+def _is_moderate(weights: Array) -> bool:
+    """Whether a product of two such is far from overflow and from underflow."""
+    return bool(1 / _MODERATE < np.abs(weights).max(initial=0) < _MODERATE)
 
 
 def _is_linear(step: Step) -> bool:
@@ -90,7 +96,8 @@ def _merging_gain(place: _Place, matrix: Array) -> int:
     weights = _weights(place.source, place.axis)
     if weights is None or not place.unshared:
         return 0
-    return max(weights.size + matrix.size - weights.size // len(matrix) * int(matrix.shape[1]), 0)
+    gain = weights.size + matrix.size - weights.size // len(matrix) * int(matrix.shape[1])
+    return gain if gain > 0 and _is_moderate(weights) else 0
 
 
 def _moved(x: Instruction, axis: int, matrix: Array, toll: int = 0) -> Instruction | None:
@@ -142,12 +149,7 @@ def _project(at: Instruction) -> Instruction | None:
         better = _by_parts(x, axis, matrix)
     else:
         better = _moved(x, axis, matrix)
-    return better if better and better.dims == at.dims and _has_finite_constants(better) else None
-
-
-def _has_finite_constants(new: Instruction) -> bool:
-    made = ancestors(new, stop=lambda at: at.module is not None)
-    return all(np.isfinite(at.op.data).all() for at in made if isinstance(at.op, Literal))
+    return better if better and better.dims == at.dims and _is_moderate(matrix) else None
 
 
 def project_early(module: Module) -> None:

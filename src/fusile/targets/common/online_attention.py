@@ -16,8 +16,8 @@ MaskedRows = OneOf["NaN", "zero", "any NaN is zero"]
 
 
 @dataclass(frozen=True)
-class Attention(Anchor, name="tiled_attention"):
-    """`tiled_attention(values, *operands)`: the softmax of `body(*operands)`, times the values.
+class Attention(Anchor, name="online_attention"):
+    """`online_attention(values, *operands)`: the softmax of `body(*operands)`, times the values.
 
     `masked_rows` tells what weights a row gets whose scores are all minus infinity.
     """

@@ -38,8 +38,8 @@ def exp(x: Value) -> Value:
     return series * (shifted.bitcast(INT32) << _MANTISSA_BITS).bitcast(FLOAT32)
 
 
-def exp_of_negative(x: Value) -> Value:
-    """In fewer steps, for a softmax: within 2e-7 of the largest result, which is 1. Up to -88, it is zero."""
+def exp_up_to_zero(x: Value) -> Value:
+    """In fewer steps, for a softmax: within 2e-7 of the largest result, which is 1. Below -87.7, it is zero."""
     x, rounder = x.at_least(-88), 1.5 * 2**_MANTISSA_BITS + _EXPONENT_BIAS
     shifted = x.multiply_add(1 / math.log(2), rounder)
     rest = x.multiply_add(1 / math.log(2), rounder - shifted)

@@ -9,15 +9,15 @@ from fusile.targets.cpu.codegen.tensor import Tensor
 from fusile.targets.cpu.kernels.fused import write_any
 from fusile.targets.cpu.kernels.registry import kernel
 from fusile.targets.cpu.kernels.strips import Strip
-from fusile.targets.cpu.ops.staged import Attention
+from fusile.targets.cpu.ops.staged import StripAttention
 from fusile.targets.cpu.ops.stages import product_in
 
 _MOST_ROWS = 216
 _SCORES_SHARE = 0.5  # of the second-level cache
 
 
-@kernel(Attention)
-def attention(k: Kernel, op: Attention, result: Tensor, *operands: Tensor) -> None:
+@kernel(StripAttention)
+def attention(k: Kernel, op: StripAttention, result: Tensor, *operands: Tensor) -> None:
     tensors = dict(zip(op.body.parameters.values(), operands, strict=True))
     first, middle, last = op.stages
     scoring = product_in(first)

@@ -28,7 +28,10 @@ from fusile.targets.cpu.ops.stages import anchor_of
 
 @dataclass(frozen=True, eq=False)
 class _Ring(Tensor):
-    """Images of [batch, channels, lines, width], of which only the last few `lines` that were written are kept."""
+    """Images of [batch, channels, lines, width], of which only the last few `lines` that were written are kept.
+
+    It is indexed as it is: a view of it would lose track of the lines.
+    """
 
     lines: int = 1
 

@@ -17,7 +17,7 @@ from fusile.targets.cpu.codegen.tensor import Index, Lanes, Tensor, regrouped
 from fusile.targets.cpu.codegen.value import Value
 from fusile.targets.cpu.kernels.pointwise import Table, combine, emit_chain
 from fusile.targets.cpu.kernels.sums import in_blocks
-from fusile.targets.cpu.ops.lookup import Lookup
+from fusile.targets.cpu.ops.lookup import Lookup, is_table
 
 Results = list[tuple[Instruction, Tensor]]
 Known = MutableMapping[Instruction, Value]
@@ -42,9 +42,8 @@ def write_chain(k: Kernel, op: Fused, tensors: Sequence[Tensor]) -> None:
 
 def _sources(op: Fused) -> list[Instruction]:
     """What is read from memory."""
-    lookups = [at for at in op.body if isinstance(at.op, Lookup)]
-    tables = {at.inputs[0] for at in lookups if set(at.inputs[0].readers) <= set(lookups)}
-    return [*(at for at in op.body.parameters.values() if at not in tables), *lookups]
+    lookups = (at for at in op.body if isinstance(at.op, Lookup))
+    return [*(at for at in op.body.parameters.values() if not is_table(at)), *lookups]
 
 
 def _by_instruction(op: Fused, tensors: Sequence[Tensor]) -> tuple[Results, dict[Instruction, Tensor]]:
@@ -105,7 +104,7 @@ class _RowWriter:
         for at in self.body:
             if isinstance(at.op, Reduce):
                 per_row[at] = self._reduce(at, outer, per_row, rows_at_once * self.lanes)
-            elif at.readers and self.rows.is_per_row(at):
+            elif at.readers and not is_table(at) and self.rows.is_per_row(at):
                 emit_chain(self.k, at, per_row, self.sources, start)
         results = [(at, tensor) for at, tensor in self.results if at not in self.stored]
         if self.rows.is_per_row(self.body.results[0]):

@@ -10,7 +10,7 @@ from fusile.ir.dtypes import FLOAT32, finite_range
 from fusile.ir.module import Instruction, ancestors
 from fusile.targets.common.online_attention import Attention
 from fusile.targets.cpu.codegen.kernel import CACHE_LINE, FMAS_PER_ELEMENT, Kernel
-from fusile.targets.cpu.codegen.mathlib import exp_of_negative
+from fusile.targets.cpu.codegen.mathlib import exp_up_to_zero
 from fusile.targets.cpu.codegen.tensor import Lanes, Tensor
 from fusile.targets.cpu.codegen.value import Value
 from fusile.targets.cpu.kernels.blocked import Split
@@ -128,11 +128,11 @@ class _Writer:
         k, own = self.k, (panel, self.all)
         peak, total = self.peaks[own].at_least(highest), k.var(highest.like(0).splat(self.lanes))
         with k.loop(count) as key:
-            self.scores[key, self.all] = power = exp_of_negative(self.scores[key, self.all] - peak)
+            self.scores[key, self.all] = power = exp_up_to_zero(self.scores[key, self.all] - peak)
             total.value += power
         with k.when((~total.value.equals(0)).any()):  # keys that a mask hides from all these queries add nothing
             fading = k.scratch(FLOAT32, self.lanes)
-            fading[(self.all,)] = exp_of_negative(self.peaks[own] - peak)
+            fading[(self.all,)] = exp_up_to_zero(self.peaks[own] - peak)
             self.peaks[own], self.totals[own] = peak, self.totals[own].multiply_add(fading[(self.all,)], total.value)
             operands = values.pointer, self.scores.pointer, self.mixed.at(panel).pointer, fading.pointer
             k.invoke(product_routine(self.micro, _KEYS, faded=True), self.width, count, *operands)

@@ -24,7 +24,7 @@ from fusile.targets.cpu.codegen.pointer import rounded_to
 from fusile.targets.cpu.codegen.tensor import Index, Tensor
 from fusile.targets.cpu.codegen.value import Value
 from fusile.targets.cpu.ops.float8 import RoundToFloat8
-from fusile.targets.cpu.ops.lookup import Lookup
+from fusile.targets.cpu.ops.lookup import Lookup, is_table
 from fusile.targets.cpu.ops.packed_quantized import RoundToByte
 
 _EXPONENT = 0x7F800000  # the bits of a float32
@@ -121,14 +121,14 @@ def emit_chain(
 
     `sources` holds the parameters, but for a table, in whose place it has each of its lookups.
     """
-    for at in ancestors(wanted, stop=known.__contains__):
+    for at in ancestors(wanted, stop=lambda at: at in known or is_table(at)):
         if isinstance(at.op, Literal):
             known[at] = k.constant(number_in(at.op), at.dtype)
         elif isinstance(source := sources.get(at), Table):
             known[at] = source.moved(known[at.inputs[1]])[index]
-        elif source:
+        elif source is not None:
             known[at] = source[index]
-        elif at.inputs:
+        else:
             attributes = at.op.attributes if isinstance(at.op, BitCast | RoundToFloat8) else {}
             result = EMITTERS[type(at.op)](*(known[operand] for operand in at.inputs), **attributes)
             known[at] = rounded_to(result.convert(working_type(at.dtype)), at.dtype)

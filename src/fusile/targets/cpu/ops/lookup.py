@@ -6,7 +6,7 @@ import numpy as np
 
 from fusile.ir.dims import Size, static
 from fusile.ir.dtypes import INT64, Array
-from fusile.ir.op import Op
+from fusile.ir.op import Instruction, Op
 from fusile.ir.shape import Shape
 from fusile.ops.indexing import Gather, check_indices
 
@@ -38,3 +38,8 @@ class Lookup(Gather, name="lookup"):
 
     def evaluate(self, data: Array, indices: Array) -> Array:
         return super().evaluate(data, indices.reshape(indices.shape[: self._own_axes(data.ndim, indices.ndim)]))
+
+
+def is_table(at: Instruction) -> bool:
+    """Whether only lookups read it, so that its dimensions have nothing to do with the chain's."""
+    return bool(at.readers) and all(isinstance(x.op, Lookup) and x.inputs[0] is at for x in at.readers)

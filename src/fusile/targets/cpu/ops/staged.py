@@ -41,7 +41,7 @@ class Staged(Op):
 
 
 @dataclass(frozen=True)
-class Attention(Staged, name="strip_attention"):
+class StripAttention(Staged, name="strip_attention"):
     """A product, a chain that reduces along rows, and another product, on one strip of rows at a time."""
 
 

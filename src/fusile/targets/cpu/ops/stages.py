@@ -22,7 +22,7 @@ def anchor_of(stage: Instruction) -> Instruction:
 
 
 def anchor_operands(stage: Instruction) -> tuple[Instruction, ...]:
-    """The anchor's two operands, as the stage has them. None if either has another role in it too."""
+    """The anchor's two operands, as the stage has them. Empty if either has another role in it too."""
     operands = stage.inputs
     if isinstance(stage.op, Fused) and stage.op.anchor:
         outer = dict(zip(stage.op.body.parameters.values(), stage.inputs, strict=True))

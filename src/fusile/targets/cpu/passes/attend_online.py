@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from fusile.ir.dims import at_most
+from fusile.ir.dims import at_most, typical
 from fusile.ir.dtypes import BFLOAT16, BOOL, FLOAT32, DType
 from fusile.ir.module import Instruction, Module
 from fusile.targets.common.find_attention import find_attention
@@ -17,10 +17,10 @@ def attend_online(module: Module, isa: Isa, narrow: DType | None = None) -> None
 
     def suits(scoring: Instruction, softmax: Collection[Instruction]) -> bool:
         """Queries are the lanes, so a decoder's single one would waste most. And the kernel multiplies in float32."""
-        queries, keys = scoring.dims[-2:]
+        (queries, keys), lanes = scoring.dims[-2:], isa.lanes(FLOAT32)
         in_pairs = (narrow is not None and narrow == BFLOAT16) or all(map(holds_bfloat16, scoring.inputs))
         return (
-            (queries == keys or at_most(2 * isa.lanes(FLOAT32), queries))
+            ((queries == keys and typical(queries) >= lanes) or at_most(2 * lanes, queries))
             and all(at.dtype in (FLOAT32, BOOL) for at in (scoring, *softmax))
             and not (in_pairs and multiplies_pairs)
         )

@@ -10,7 +10,7 @@ from fusile.ops.reduce import Reduce
 from fusile.passes.fuse.grouping import enclosed
 from fusile.passes.rewriting import rewrite, rule
 from fusile.targets.cpu.ops.packed import BlockedMatMul
-from fusile.targets.cpu.ops.staged import Attention
+from fusile.targets.cpu.ops.staged import StripAttention
 from fusile.targets.cpu.ops.stages import product_in
 
 
@@ -31,7 +31,7 @@ def _attend(last: Instruction) -> Instruction | None:
         alike = first.dims == middle.dims and first.dims[:-1] == last.dims[:-1]
         # Weights would have to be read again for each strip.
         if alike and not any(isinstance(each.right.op, Literal) for each in (scoring, mixing)):
-            return enclosed([first, middle, last], lambda body: Attention(body, last.shape.order))
+            return enclosed([first, middle, last], lambda body: StripAttention(body, last.shape.order))
     return None
 
 
