@@ -95,7 +95,7 @@ def test_streams_are_cached(compilations):
 
 @pytest.mark.parametrize("external", [False, True])
 def test_a_compile_that_waits_for_a_call_takes_the_weights_as_they_were(external, path):
-    weights = np.full(1 << 18, 3, np.float32)  # large enough to be mapped
+    weights = np.full(1 << 18, 3, np.float32)
     model = parse_model("g (float[] x) => (y) { y = Mul(x, w) }", weights={"w": weights})
     model.graph.input[0].type.tensor_type.ClearField("shape")
     onnx.save(model, path, save_as_external_data=external, location="weights")
@@ -103,7 +103,7 @@ def test_a_compile_that_waits_for_a_call_takes_the_weights_as_they_were(external
     changed = holder.read_bytes().replace(weights.tobytes(), (2 * weights).tobytes())
     with holder.open("r+b") as file:
         file.write(changed)
-    assert engine.variants == 0 and engine.run({"x": np.ones(1, np.float32)})[0].mean() == 3
+    assert engine.variants == 0 and engine.run({"x": np.ones_like(weights)})[0].mean() == 3
 
 
 @pytest.mark.parametrize("settled", [0, 10**12])

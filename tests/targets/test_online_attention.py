@@ -3,8 +3,11 @@
 import numpy as np
 import pytest
 
+from fusile.passes import run_passes
+from fusile.targets import Options, cpu
+from fusile.targets.cpu.codegen.isa import isa_with
 from tests.oracle import assert_same
-from tests.programs import WIDTHS, compile_for, launched, program, random_feeds
+from tests.programs import WIDTHS, compile_for, launched, names, program, random_feeds
 
 SELF = """main(q: f32[b, n, 4, {depth}], k: f32[{keys}], v: f32[b, {shared}, n, {width}], mask: {mask}):
     s = matmul(transpose(q, order=[0, 2, 1, 3]), transpose(k, order={order}), repeat={repeat})
@@ -74,3 +77,11 @@ def test_few_queries_stay_in_strips(queries, kernel):
     for keys in (0, 5, 200):
         feeds = random_feeds(source, n=keys)
         assert_same(engine.run(feeds), source.evaluate(feeds), floor=1)
+
+
+@pytest.mark.parametrize(("tokens", "kernel"), [(128, "online_attention"), (600, "strip_attention")])
+def test_only_long_attention_is_worth_bfloat16(tokens, kernel):
+    text = f"main(q: f32[2, {tokens}, 64]):\n return matmul(softmax(matmul(q, transpose(q, order=[0, 2, 1]))), q)"
+    source, isa = program(text), isa_with("x86_64-unknown-linux-gnu", "x86-64", ["avx512f", "avx512bw", "avx512bf16"])
+    run_passes(source.main, cpu.Target(Options(precision="bf16"), isa).passes())
+    assert f"lowered.{kernel}" in names(source)

@@ -11,6 +11,8 @@ from fusile.targets.cpu.kernels.writing import has_kernel
 from fusile.targets.cpu.microkernels.catalogue import matrix_units_for, microkernels_for
 from fusile.targets.cpu.passes.pack_weights import holds_bfloat16
 
+_FEW_KEYS = 256  # attention is then a small part of a transformer's work, but not of its error in bfloat16
+
 
 def attend_online(module: Module, isa: Isa, narrow: DType | None = None) -> None:
     multiplies_pairs = bool(microkernels_for(isa, BFLOAT16, FLOAT32) or matrix_units_for(isa, BFLOAT16, FLOAT32))
@@ -22,7 +24,7 @@ def attend_online(module: Module, isa: Isa, narrow: DType | None = None) -> None
         return (
             ((queries == keys and typical(queries) >= lanes) or at_most(2 * lanes, queries))
             and all(at.dtype in (FLOAT32, BOOL) for at in (scoring, *softmax))
-            and not (in_pairs and multiplies_pairs)
+            and not (in_pairs and multiplies_pairs and typical(keys) > _FEW_KEYS)
         )
 
     find_attention(module, has_kernel, suits)
