@@ -25,7 +25,7 @@ from fusile.tools.perf import trace_kernels
 
 os.environ["FUSILE_CACHE_MB"] = "0"  # which knows nothing of changed thresholds
 
-TIMED = "matmul", "convolution", "attention"
+TIMED = "matmul", "convolution", "convolutions", "attention"
 OTHER_LAYERS = np.zeros(64 << 20, np.uint8)  # to drive the weights out of cache, as a whole model does
 
 
@@ -40,9 +40,17 @@ def convolution(channels, filters, image, window, stride=1, dilation=1, groups=1
     return {"x": (1, channels, *image)}, weights, f"a = Relu(x) y = Conv<{geometry}>(a, w)"
 
 
-def attention(heads, tokens, depth):
-    body = "t = Transpose<perm=[0, 2, 1]>(k) s = MatMul(q, t) p = Softmax(s) y = MatMul(p, v)"
+def attention(heads, tokens, depth, softmax="Softmax"):
+    """With any other step than a softmax, it runs in strips."""
+    body = f"t = Transpose<perm=[0, 2, 1]>(k) s = MatMul(q, t) p = {softmax}(s) y = MatMul(p, v)"
     return dict.fromkeys("qkv", (heads, tokens, depth)), {}, body
+
+
+def inverted_residual(channels, side):
+    wide = 6 * channels
+    weights = {"u": (wide, channels, 1, 1), "v": (wide, 1, 3, 3), "w": (channels, wide, 1, 1)}
+    body = f"a = Conv(x, u) b = Relu(a) c = Conv<group={wide}, pads=[1, 1, 1, 1]>(b, v) d = Relu(c) y = Conv(d, w)"
+    return {"x": (1, channels, side, side)}, weights, body
 
 
 LAYERS = {
@@ -73,6 +81,11 @@ LAYERS = {
     "attention 200": attention(12, 200, 64),
     "attention 400": attention(4, 400, 64),
     "attention 1500": attention(1, 1500, 64),
+    "rows 200": attention(12, 200, 64, "LogSoftmax"),
+    "rows 1500": attention(1, 1500, 64, "LogSoftmax"),
+    "depthwise 28": inverted_residual(32, 28),
+    "depthwise 56": inverted_residual(24, 56),
+    "depthwise 160": inverted_residual(16, 160),
 }
 
 THRESHOLDS = {  # within fusile.targets.cpu: the other values, and the layers that they bear on
@@ -86,9 +99,13 @@ THRESHOLDS = {  # within fusile.targets.cpu: the other values, and the layers th
     "planning.plans._WINOGRAD_LEAST_ROWS": ([16, 60], "window*"),
     "planning.costs._FETCH": ([8, 32], "window*"),
     "planning.costs._TRANSFORM": ([12, 48], "window*"),
-    "passes.pack_weights._DIRECT_ROWS": ([32, 2000], "attention*"),
-    "kernels.attention._MOST_ROWS": ([48, 432], "attention*"),
-    "kernels.attention._SCORES_SHARE": ([0.25, 0.75], "attention*"),
+    "passes.pack_weights._DIRECT_ROWS": ([32, 2000], "rows*"),
+    "kernels.attention._MOST_ROWS": ([48, 432], "rows*"),
+    "kernels.attention._SCORES_SHARE": ([0.25, 0.75], "rows*"),
+    "kernels.online_attention._KEYS": ([48, 192], "attention*"),
+    "kernels.online_attention._MOST_QUERIES": ([64, 1024], "attention*"),
+    "passes.fuse_depthwise._LEAST_SHARE": ([0.25, 100], "depthwise*"),
+    "passes.fuse_depthwise._LINES_PER_HALO": ([6, 24], "depthwise*"),
 }
 
 

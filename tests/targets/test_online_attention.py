@@ -81,7 +81,7 @@ def test_few_queries_stay_in_strips(queries, kernel):
 
 @pytest.mark.parametrize(("tokens", "kernel"), [(128, "online_attention"), (600, "strip_attention")])
 def test_only_long_attention_is_worth_bfloat16(tokens, kernel):
-    text = f"main(q: f32[2, {tokens}, 64]):\n return matmul(softmax(matmul(q, transpose(q, order=[0, 2, 1]))), q)"
-    source, isa = program(text), isa_with("x86_64-unknown-linux-gnu", "x86-64", ["avx512f", "avx512bw", "avx512bf16"])
+    text = f"main(q: f32[{tokens}, 64], k: f32[64, {tokens}]):\n return matmul(softmax(matmul(q, k)), q)"
+    source, isa = program(text), isa_with("x86_64-unknown-linux-gnu", "x86-64", ["avx512f", "avx512vl", "avx512bf16"])
     run_passes(source.main, cpu.Target(Options(precision="bf16"), isa).passes())
     assert f"lowered.{kernel}" in names(source)
