@@ -74,7 +74,8 @@ def call(code, isa, *arguments):
 
 
 def test_no_kind_goes_untested():
-    assert {tiles(name)[0].name for name in OFFERS} == set(KINDS) - {"amx_bf16", "amx_int8"}  # see test_matrix_unit.py
+    elsewhere = {"amx_bf16", "amx_int8", "crossed_sums"}  # see test_matrix_unit.py and test_crossed_products.py
+    assert {tiles(name)[0].name for name in OFFERS} == set(KINDS) - elsewhere
 
 
 @pytest.mark.parametrize("name", EXECUTABLE)

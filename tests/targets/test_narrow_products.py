@@ -74,4 +74,5 @@ def test_without_instructions_only_the_weights_are_narrow(precision, dtype, rng)
     for rows in (1, 9, 100):
         assert_same(engine.run({"x": x[:rows]}), [x[:rows] @ rounded(w, dtype)], 1e-4, 1)
     fusile.passes.run_passes(main, target(precision, WITHOUT).passes())
-    assert [at.dtype for at in main if isinstance(at.op, Literal)] == [dtype] and "convert" not in str(main)
+    matrices = [at.dtype for at in main if isinstance(at.op, Literal) and at.shape.elements >= w.size]
+    assert matrices == [dtype] and "convert" not in str(main)

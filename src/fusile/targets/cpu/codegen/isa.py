@@ -32,6 +32,11 @@ class Isa:
     def is_x86(self) -> bool:
         return self.triple.startswith("x86")
 
+    @property
+    def has_own_adders(self) -> bool:
+        """Whether it keeps up two vector additions beside two multiply-adds. Zen 3 has the units, but not the pace."""
+        return (self.tuned_for or self.cpu) == "znver5"
+
     def has(self, feature: str) -> bool:
         """By LLVM's name for it."""
         return f"+{feature}" in self.features.split(",")

@@ -1,8 +1,9 @@
 """A kernel: the function that runs one task of one step, with its loops over threads and lanes.
 
-Its signature is `(arguments, frame, task, scratch)`. The arguments name words of the frame: an address and a byte
-offset for each tensor, and then the symbolic sizes that the kernel asked for. The frame also holds an error flag.
-Generated code has no other state, so calls can overlap.
+Its signature is `(arguments, frame, task, scratch, previous)`. The arguments name words of the frame: an address and a
+byte offset for each tensor, and then the symbolic sizes that the kernel asked for. The frame also holds an error flag.
+`previous` is the task of this launch that last had the scratch, or -1. Generated code has no other state, so
+calls can overlap.
 """
 
 from __future__ import annotations
@@ -36,11 +37,17 @@ def read_sizes(first: int, count: int) -> tuple[str, list[str]]:
     return "".join(lines), [f"%size{at}" for at in range(first, first + count)]
 
 
+def _share(cost: Size) -> Size:
+    """The indices that make a task."""
+    return maximum(1, TASK_ELEMENTS // maximum(cost, 1))
+
+
 class Kernel(Function):
     def __init__(self, isa: Isa, shapes: Sequence[Shape]) -> None:
         super().__init__(isa)
         self._arguments, self._frame = self.pointer_parameter(), self.pointer_parameter()
         self._task, self._scratch = self.integer_parameter(), self.pointer_parameter(UINT8)
+        self._previous_task = self.integer_parameter()
         self.tasks: Size = 1
         self.scratch_bytes: Size = 0
         self._shared = False
@@ -89,6 +96,14 @@ class Kernel(Function):
             flat = flat // dim
         return [flat, *reversed(index)][: len(dims)]
 
+    def list_offsets(
+        self, offsets: Tensor, first: Operand, count: Operand, dims: Sequence[Size], strides: Sequence[Size]
+    ) -> None:
+        """Of `count` elements of a strided tensor, from a flat index on."""
+        with self.loop(count) as number:
+            index = zip(self.unravel(number + first, dims), strides, strict=True)
+            offsets[(number,)] = sum((at * stride for at, stride in index), self.index(0))
+
     @contextmanager
     def parallel(self, dims: Sequence[Size], cost: Size) -> Iterator[list[Value]]:
         """A loop over all indices, shared among the threads. `cost` is each index's, in elements.
@@ -100,9 +115,13 @@ class Kernel(Function):
             yield index
         self._shared = outer
 
+    def last_index(self, cost: Size) -> Value:
+        """Before a `parallel` loop: the flat index whose work is still in the scratch, or one that is out of range."""
+        return self.index(-1) if self._shared else (self._previous_task + 1) * _share(cost) - 1
+
     @contextmanager
     def _tasks(self, dims: Sequence[Size], cost: Size) -> Iterator[list[Value]]:
-        total, share = product(dims), maximum(1, TASK_ELEMENTS // maximum(cost, 1))
+        total, share = product(dims), _share(cost)
         self.tasks = ceil_divide(total, share)
         if share == 1:
             yield self.unravel(self._task, dims)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, Protocol, TypeAlias
@@ -255,6 +255,10 @@ class Value:
 
     def halves(self) -> tuple[Value, Value]:
         return self.shuffle(range(self.lanes // 2)), self.shuffle(range(self.lanes // 2, self.lanes))
+
+    def fold(self, combine: Callable[[Value, Value], Value]) -> Value:
+        """All lanes in one."""
+        return self if self.lanes == 1 else combine(*self.halves()).fold(combine)
 
     def bits(self) -> Value:
         """An int64 with a bit for each lane of a mask, from the lowest on."""

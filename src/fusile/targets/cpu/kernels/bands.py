@@ -18,8 +18,7 @@ from fusile.targets.cpu.codegen.value import Value
 from fusile.targets.cpu.kernels.blocked import Split
 from fusile.targets.cpu.kernels.epilogue import Epilogue
 from fusile.targets.cpu.kernels.fused import anchored
-from fusile.targets.cpu.kernels.products import convolution
-from fusile.targets.cpu.kernels.registry import kernel
+from fusile.targets.cpu.kernels.registry import kernel, writer_for
 from fusile.targets.cpu.kernels.windows import narrow_slider
 from fusile.targets.cpu.ops.packed import PackedConvolution
 from fusile.targets.cpu.ops.staged import Banded
@@ -89,8 +88,8 @@ def banded(k: Kernel, op: Banded, result: Tensor, *operands: Tensor) -> None:
 
 def _write_line(k: Kernel, whole: Epilogue, operands: list[Tensor], image: Value, line: Value, place: Value) -> None:
     """One line of a plain convolution, which goes to this `place` in the result."""
-    op, (x, panels), (result, *sides) = whole.anchor.op, operands, whole.tensors
+    op, (x, *weights), (result, *sides) = whole.anchor.op, operands, whole.tensors
     assert isinstance(op, PackedConvolution)
     read = x.part(0, image, 1).part(1, line * op.strides[0], (op.window[0] - 1) * op.dilations[0] + 1)
     places = [(result, place), *((side, line) for side in sides)]
-    convolution(k, op, whole.over([y.part(0, image, 1).part(2, at, 1) for y, at in places]), read, panels)
+    writer_for(op)(k, op, whole.over([y.part(0, image, 1).part(2, at, 1) for y, at in places]), read, *weights)

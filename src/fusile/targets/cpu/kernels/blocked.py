@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from math import lcm
 from typing import Self
 
 from fusile.ir.dims import Size, at_most, ceil_divide, maximum, minimum, product, typical
@@ -91,7 +92,7 @@ class BlockedProduct:
         """The microkernel walks one contiguous run, and one more axis of taps. Other axes are loops out here."""
         axes = list(zip(dims, strides[0], strict=True))
         self.run = axes.pop()[0] if axes and axes[-1][1] == 1 else 1
-        self.grain = UNROLL * self.tile.per_word  # of which pieces are made
+        self.grain = lcm(UNROLL, self.tile.unroll) * self.tile.per_word  # of which pieces are made
         self.pieces = Split.at_most(ceil_divide(self.run, self.grain), max(self.op.block_depth // self.grain, 1))
         fits = axes and typical(axes[-1][0] * self.run) <= self.op.block_depth and self.pieces.blocks == 1
         self.taps: tuple[Size, Size] = axes.pop() if fits else (1, 0)
@@ -120,20 +121,21 @@ class BlockedProduct:
             by_columns = k.index(self.rows) <= self.columns
             row_block = by_columns.select(block % down, block // across)
             column_block = by_columns.select(block // down, block % across)
-            first, last = (at * self.tile.rows for at in self.row_blocks.bounds(row_block))
             panels = self.column_blocks.bounds(column_block)
             then = (by_columns & (row_block + 1 < down)).select(*panels)
-            self.write_block(batch, first, last.at_most(self.rows) - first, *panels, then)
+            self.write_block(batch, *self.rows_of(row_block), *panels, then)
+
+    def rows_of(self, block: Value) -> tuple[Value, Value]:
+        """The first, and how many."""
+        first, last = (at * self.tile.rows for at in self.row_blocks.bounds(block))
+        return first, last.at_most(self.rows) - first
 
     def write_block(
         self, batch: list[Value], first_row: Value, rows: Value, first: Value, last: Value, then: Value
     ) -> None:
         """The arguments are as in `Task`."""
-        k = self.k
-        self.offsets = k.scratch(INT64, self.height)
-        with k.loop(rows) as row:
-            index = zip(k.unravel(first_row + row, self.row_dims), self.row_strides, strict=True)
-            self.offsets[(row,)] = sum((at * stride for at, stride in index), k.index(0))
+        self.offsets = self.k.scratch(INT64, self.height)
+        self.k.list_offsets(self.offsets, first_row, rows, self.row_dims, self.row_strides)
         operands = self.a.at(*batch).pointer, self.b.at(*batch), self.result.map(lambda x: x.at(*batch))
         self._compute(Task(batch, *operands, first_row, rows, first, last, then))
 
@@ -141,7 +143,7 @@ class BlockedProduct:
         k, tile, rows = self.k, self.tile, task.rows
         self.sums = k.scratch(self.result.anchor.dtype, self.column_blocks.longest, self.height, tile.columns)
         # Whole tiles of a shallow product go through the epilogue straight from their registers.
-        inlined = rows - rows % tile.rows if self.inlines else k.index(0)
+        inlined = self._alike_rows(task) // tile.rows * tile.rows if self.inlines else k.index(0)
         lone = k.constant(False, BOOL)
         if self.may_be_one_row:
             with k.when(lone := rows.equals(1)):
@@ -149,6 +151,10 @@ class BlockedProduct:
         with k.when(~lone):
             self._multiply(task, inlined)
         self._finish(task, inlined)
+
+    def _alike_rows(self, task: Task) -> Value:
+        """How many of the first rows the tile can take."""
+        return task.rows
 
     def _multiply_row(self, task: Task) -> None:
         k, a = self.k, task.a + self.offsets[(0,)]
@@ -177,11 +183,14 @@ class BlockedProduct:
 
     def _add_piece(self, task: Task, piece: Piece, panel: Value, done: Value, inlined: Value) -> None:
         """For all rows of the task. The sums hold `done` steps of the depth so far."""
-        k, rows = self.k, task.rows - inlined
         if self.inlines:
             self._inline(task, piece, panel, inlined)
             piece = replace(piece, ahead=None)
-        operands = piece, rows, self.offsets.at(inlined).pointer, self.sums.at(panel - task.first, inlined).pointer
+        self._add_to_rows(task, piece, panel, done, inlined)
+
+    def _add_to_rows(self, task: Task, piece: Piece, panel: Value, done: Value, start: Value) -> None:
+        k, rows = self.k, task.rows - start
+        operands = piece, rows, self.offsets.at(start).pointer, self.sums.at(panel - task.first, start).pointer
         with k.when((rows > 0) & ~(narrow := self._is_edge(panel))):
             call_strip(self.tile, *operands, done)
         if self.edge:
@@ -201,7 +210,7 @@ class BlockedProduct:
         yield task.b.at(panel, start // self.tile.per_word).pointer, ahead.pointer
 
     def _scratch_piece(self, spare_lines: int = 0) -> Tensor:
-        lines = self.pieces.longest * UNROLL * self.taps[0] + spare_lines
+        lines = self.pieces.longest * (self.grain // self.tile.per_word) * self.taps[0] + spare_lines
         return self.k.scratch(self.tile.word, lines, self.tile.columns)
 
     def _inline(self, task: Task, shared: Piece, panel: Value, rows: Value) -> None:
@@ -226,7 +235,12 @@ class BlockedProduct:
                     index = k.unravel(task.first_row + row + step, self.result_rows)
                     for start, mask, total in zip(starts, masks, sums, strict=True):
                         with k.masked(mask):
-                            task.result[*index, Lanes(column + start, tile.lanes)] = total
+                            columns = Lanes(column + start, tile.lanes)
+                            task.result[*index, columns] = self._corrected(task, row + step, columns, total)
+
+    def _corrected(self, task: Task, row: Value, columns: Lanes, total: Value) -> Value:
+        """The product, from what the microkernel has summed."""
+        return total
 
     def _warm(self, task: Task, row: Value, rows: int, column: Value, width: int) -> None:
         """Prefetches a patch of the result and of residuals, so that the epilogue does not wait for them."""
@@ -246,4 +260,4 @@ class BlockedProduct:
                 panel, column = k.unravel(columns.start, [self.column_blocks.length, width])
                 with k.masked(None):
                     total = self.sums[panel - task.first, row, Lanes(column, columns.count)]
-                task.result[*index, columns] = total
+                task.result[*index, columns] = self._corrected(task, row, columns, total)

@@ -2,6 +2,7 @@
 
 from collections import ChainMap
 from collections.abc import Iterator, Mapping, MutableMapping, Sequence
+from functools import partial
 
 from fusile.ir.dims import Size, ceil_divide, product, typical
 from fusile.ir.dtypes import DType, working_type
@@ -149,9 +150,7 @@ class _RowWriter:
         if stash:
             self.stashes[x] = stash
         self.stored.update(early)
-        result = total.value
-        while self.along and result.lanes > 1:
-            result = combine(at.op.combine, *result.halves())
+        result = total.value.fold(partial(combine, at.op.combine)) if self.along else total.value
         return rounded_to(result, at.dtype)
 
     def _is_worth_keeping(self, x: Instruction, at_hand: set[Instruction]) -> bool:

@@ -34,15 +34,12 @@ def quantize_blocks(k: Kernel, op: QuantizeBlocks, result: Tensor, x: Tensor) ->
     with k.parallel(rows, depth) as row:
         for block in k.vector_loop(depth, op.block):
             values = x[*row, block].splat(op.block)
-            peak = values.bitcast(INT32) & np.iinfo(INT32).max  # as integers, NaN is the greatest
-            while peak.lanes > 1:
-                peak = Value.at_least(*peak.halves())
+            sizes = values.bitcast(INT32) & np.iinfo(INT32).max  # as integers, NaN is the greatest
+            peak = sizes.fold(Value.at_least)
             scale = (peak.bitcast(FLOAT32) / RoundInBlocks.limit).at_least(RoundInBlocks.least_scale)
-            total = levels = (values / scale).nearest_integer()
-            while total.lanes > 1:
-                total = Value.__add__(*total.halves())
+            levels = (values / scale).nearest_integer()
             start = block.start // op.block * (op.block + TRAILER)
-            parts = {0: levels.convert(INT8), op.block: scale, op.block + WORD: total}
+            parts = {0: levels.convert(INT8), op.block: scale, op.block + WORD: levels.fold(Value.__add__)}
             with k.masked(None):
                 for offset, part in parts.items():
                     stored = part.bitcast(UINT8)

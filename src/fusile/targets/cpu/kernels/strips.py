@@ -25,7 +25,7 @@ class Strip:
     def operand(self, stage: Instruction, x: Instruction, whole: Tensor) -> Tensor:
         if (product := product_in(stage)) and x is product.right:
             return _part(whole, self.matrix, [1] * len(self.matrix), 3 if isinstance(product.op, PackedMatMul) else 2)
-        return self.of(whole)
+        return whole if product and x in product.factors else self.of(whole)
 
 
 def _part(x: Tensor, starts: Sequence[Value], lengths: Sequence[Size], whole_axes: int) -> Tensor:

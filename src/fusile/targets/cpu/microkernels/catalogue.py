@@ -6,6 +6,7 @@ from fusile.ir.dtypes import INT32, UINT8, DType
 from fusile.targets.cpu.codegen.isa import Isa
 from fusile.targets.cpu.microkernels.amx import AmxBf16, AmxInt8
 from fusile.targets.cpu.microkernels.avx512_bf16 import Avx512Bf16
+from fusile.targets.cpu.microkernels.crossed import CrossedSums
 from fusile.targets.cpu.microkernels.microkernel import Microkernel
 from fusile.targets.cpu.microkernels.neon_dot import NeonDot
 from fusile.targets.cpu.microkernels.neon_matrix import NeonBf16, NeonI8mm
@@ -21,7 +22,7 @@ _IN_VECTORS = (
     *(Avx512Vnni, AvxVnni, BytePairs, NeonI8mm, NeonDot, WidenedBytes, HalfPairs),
 )
 _IN_MATRIX_UNITS = AmxBf16, AmxInt8
-KINDS: dict[str, type[Microkernel]] = {kind.name: kind for kind in (*_IN_VECTORS, *_IN_MATRIX_UNITS)}
+KINDS: dict[str, type[Microkernel]] = {kind.name: kind for kind in (*_IN_VECTORS, *_IN_MATRIX_UNITS, CrossedSums)}
 
 
 def microkernels_for(isa: Isa, dtype: DType, sums: DType) -> tuple[Microkernel, ...]:

@@ -38,8 +38,8 @@ class Spills:
 class Piece:
     """sum[r, c] = the sum over t and p of a[offset of r + t * tap_step + p] * panel[t * depth + p, c]
 
-    All of these count elements. A last word may be half empty. Meanwhile, memory from `ahead` on is prefetched, in
-    steps of `pace` bytes.
+    All of these count elements. A last word may be half empty. Meanwhile, memory from `ahead` on is prefetched,
+    `pace` bytes further for each prefetch.
     """
 
     a: Pointer
@@ -95,9 +95,10 @@ def sum_tile(micro: Microkernel, piece: Piece, offsets: Sequence[Value], vectors
         loops = (0, whole, micro.unroll, micro.chain), (whole, length, 1, 1)
         for start, stop, steps, chain in loops[: 1 + (micro.unroll > 1)]:
             with k.loop(stop, start=start, step=steps) as p:
-                for ahead in [piece.ahead] * piece.prefetches(micro, steps) if piece.ahead else []:
-                    (ahead + fetched.value).prefetch()
-                    fetched.value += piece.pace
+                if piece.ahead:
+                    for line in range(count := piece.prefetches(micro, steps)):
+                        (piece.ahead + fetched.value + line * CACHE_LINE).prefetch()
+                    fetched.value += k.index(piece.pace) * count
                 for number, step in enumerate(range(0, steps, chain)):
                     rows = [row + p + step for row in left]
                     add(ways[number % len(ways)], rows, panel + p * width + step * width, chain)

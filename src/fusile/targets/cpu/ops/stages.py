@@ -14,6 +14,7 @@ class Product:
     op: BlockedMatMul
     left: Instruction
     right: Instruction
+    factors: tuple[Instruction, ...]  # that go with a right operand in panels, whole for any rows
 
 
 def anchor_of(stage: Instruction) -> Instruction:
@@ -22,14 +23,14 @@ def anchor_of(stage: Instruction) -> Instruction:
 
 
 def anchor_operands(stage: Instruction) -> tuple[Instruction, ...]:
-    """The anchor's two operands, as the stage has them. Empty if either has another role in it too."""
+    """The anchor's operands, as the stage has them. Empty if any has another role in it too."""
     operands = stage.inputs
     if isinstance(stage.op, Fused) and stage.op.anchor:
         outer = dict(zip(stage.op.body.parameters.values(), stage.inputs, strict=True))
         operands = tuple(outer[x] for x in stage.op.anchor.inputs if len(x.readers) == 1)
-    return operands if len(set(operands)) == 2 else ()
+    return operands if len(set(operands)) == len(anchor_of(stage).inputs) else ()
 
 
 def product_in(at: Instruction) -> Product | None:
-    op = anchor_of(at).op
-    return Product(op, *operands) if isinstance(op, BlockedMatMul) and (operands := anchor_operands(at)) else None
+    op, operands = anchor_of(at).op, anchor_operands(at)
+    return Product(op, operands[0], operands[1], operands[2:]) if isinstance(op, BlockedMatMul) and operands else None

@@ -9,6 +9,7 @@ from fusile.ops.window import Convolution, channels_last
 from fusile.passes.fuse.grouping import enclosed
 from fusile.targets.cpu.codegen.isa import Isa
 from fusile.targets.cpu.ops.packed import PackedConvolution, is_depthwise
+from fusile.targets.cpu.ops.packed_quantized import BlockedIntegers
 from fusile.targets.cpu.ops.staged import Banded
 from fusile.targets.cpu.ops.stages import anchor_of, anchor_operands
 
@@ -26,7 +27,12 @@ def fuse_depthwise(module: Module, isa: Isa, threads: int) -> None:
 
     def plain(at: Instruction) -> PackedConvolution | None:
         op, operands = anchor_of(at).op, anchor_operands(at)
-        if type(op) is not PackedConvolution or op.on_matrix_unit or not operands:
+        if (
+            not isinstance(op, PackedConvolution)
+            or isinstance(op, BlockedIntegers)
+            or op.on_matrix_unit
+            or not operands
+        ):
             return None
         return op if typical(operands[1].shape.bytes) <= _WEIGHTS_SHARE * isa.second_cache else None
 

@@ -77,7 +77,7 @@ def _keeps_rows_apart(body: Module, varying: int) -> bool:
             return True
         operands = list(at.inputs)
         if found := product_in(at):
-            operands.remove(found.right)
+            operands = [x for x in operands if x is not found.right and x not in found.factors]
             known = found.right in constant or isinstance(found.right.op, Literal)
             alone = known and found.op.repeat == 1 and found.left.dims[:-1] == at.dims[:-1] == state.dims[:-1]
         elif isinstance(at.op, Slice):

@@ -19,7 +19,9 @@ from fusile.passes.quantize.lower_precision import can_narrow
 from fusile.passes.rewriting import rewrite, rule, scalar_value
 from fusile.targets.cpu.codegen.isa import Isa
 from fusile.targets.cpu.codegen.pointer import NATIVE_TYPES
+from fusile.targets.cpu.microkernels.crossed import CrossedSums
 from fusile.targets.cpu.microkernels.microkernel import Microkernel
+from fusile.targets.cpu.ops.crossed import CrossedConvolution, CrossedMatMul, balanced
 from fusile.targets.cpu.ops.float8 import RoundToFloat8
 from fusile.targets.cpu.ops.packed import (
     DirectMatMul,
@@ -30,7 +32,7 @@ from fusile.targets.cpu.ops.packed import (
     narrow_filters,
 )
 from fusile.targets.cpu.ops.winograd import FILTER_TRANSFORMS, WinogradConvolution, transform_weights
-from fusile.targets.cpu.planning.plans import Planner, likeliest, plans_for
+from fusile.targets.cpu.planning.plans import Planner, crossed_plans, likeliest, plans_for
 
 _DIRECT_ROWS = 256  # with more, packing once beats packing for each block of rows
 _LEAST_SCALE = 2.0**-64  # that keeps an eight-bit float far from the subnormal numbers
@@ -61,17 +63,22 @@ def pack_weights(
 
     With `narrow`, packed weights are rounded to that type, and both operands where a microkernel multiplies it.
     """
-    packed: dict[tuple[Instruction, Pack, DType | None], Instruction] = {}
+    packed: dict[tuple[Instruction, Pack | Microkernel, DType | None], list[Instruction]] = {}
 
-    def panels(matrix: Instruction, micro: Microkernel, rounded: DType | None) -> Instruction:
-        op = Pack(micro.columns, pairs=micro.per_word == 2, lines=micro.lines)
-        if not ((result := packed.pop((matrix, op, rounded), None)) and result.module):
-            result = op(matrix)
-            if (data := _known(matrix)) is not None:
-                result = Literal(op.evaluate(data if op.pairs else stored_weights(data, isa, rounded)))()
+    def right_operands(at: Instruction, micro: Microkernel, rounded: DType | None) -> list[Instruction]:
+        """There are none for `CrossedSums`, unless the weights can be balanced."""
+        matrix, op = _matrix_of(at), Pack(micro.columns, pairs=micro.per_word == 2, lines=micro.lines)
+        key = matrix, micro if isinstance(micro, CrossedSums) else op, rounded
+        if not ((operands := packed.pop(key, [])) and all(x.module for x in operands)):
+            if isinstance(micro, CrossedSums):
+                operands = _crossed_operands(matrix, micro, rounded)
+            elif (data := _known(matrix)) is None:
+                operands = [op(matrix)]
+            else:
+                operands = [Literal(op.evaluate(data if op.pairs else stored_weights(data, isa, rounded)))()]
         if len(matrix.readers) > 1:  # after its last reader, the original may be freed
-            packed[matrix, op, rounded] = result
-        return result
+            packed[key] = operands
+        return operands
 
     @rule(MatMul, Convolution)
     def pack(at: Instruction) -> Instruction | None:
@@ -81,17 +88,22 @@ def pack_weights(
             return _with_channel_vectors(at)
         rounded = narrow if narrow is not None and can_narrow(at, narrow) else None
         exact = at.dtype == FLOAT32 and all(map(holds_bfloat16, at.inputs))
-        plan, (x, weights) = choose(at, plans_for(at, isa, threads, BFLOAT16 if exact else rounded)), at.inputs
+        request = at, isa, threads, BFLOAT16 if exact else rounded
+        crossed = crossed_plans(*request)
+        operands = right_operands(at, crossed[0].microkernel, rounded) if crossed else []
+        plan, (x, weights) = choose(at, [*(crossed if operands else []), *plans_for(*request)]), at.inputs
         micro = plan.microkernel
         if isinstance(op := at.op, MatMul):
+            if isinstance(micro, CrossedSums):
+                return CrossedMatMul(columns=weights.dims[-1], **plan.attributes)(x, *operands)
             x = _converted(x, micro.dtype)
             if _known(weights) is None and typical(at.dims[-2]) <= _DIRECT_ROWS:
                 scale, weights = _without_scale(weights)
                 return DirectMatMul(repeat=op.repeat, scale=scale, **plan.attributes)(x, weights)
             product_op = PackedMatMul(repeat=op.repeat, columns=weights.dims[-1], **plan.attributes)
-            return product_op(x, panels(weights, micro, rounded))
+            return product_op(x, *right_operands(at, micro, rounded))
         assert isinstance(op, Convolution)
-        filters, channels, *window = weights.dims
+        filters, _, *window = weights.dims
         shared = {
             "strides": op.strides,
             "dilations": op.dilations,
@@ -106,12 +118,29 @@ def pack_weights(
                 weights.op.evaluate(), tiled.axes, transform, op.groups, plan.panels, micro.columns
             )
             return tiled(x, Literal(data)())
-        by_window = Transpose((0, *range(2, weights.shape.rank), 1))(weights)
-        by_group = Reshape((op.groups, filters // op.groups, product(window) * channels))(by_window)
         pixels = _converted(padded_pixels(x, op, Literal(np.zeros((), x.dtype))()), micro.dtype)
-        return PackedConvolution(**shared)(pixels, panels(Transpose((0, 2, 1))(by_group), micro, rounded))
+        if isinstance(micro, CrossedSums):
+            return CrossedConvolution(**shared)(pixels, *operands)
+        return PackedConvolution(**shared)(pixels, *right_operands(at, micro, rounded))
 
     rewrite(module, [pack])
+
+
+def _matrix_of(at: Instruction) -> Instruction:
+    """The right operand; a convolution's as [groups, window and channels, filters]."""
+    weights = at.inputs[1]
+    if not isinstance(at.op, Convolution):
+        return weights
+    (filters, *window), groups = weights.dims, at.op.groups
+    by_window = Transpose((0, *range(2, weights.shape.rank), 1))(weights)
+    return Transpose((0, 2, 1))(Reshape((groups, filters // groups, product(window)))(by_window))
+
+
+def _crossed_operands(matrix: Instruction, micro: Microkernel, rounded: DType | None) -> list[Instruction]:
+    if (data := _known(matrix)) is None or not (parts := balanced(data)):
+        return []
+    stored = parts._replace(matrix=stored_weights(parts.matrix, micro.isa, rounded))
+    return [Literal(each)() for each in stored.operands(micro)]
 
 
 def _converted(x: Instruction, dtype: DType) -> Instruction:

@@ -14,9 +14,12 @@ from fusile.ops.window import Convolution
 from fusile.targets.cpu.microkernels.microkernel import Microkernel
 from fusile.targets.cpu.ops.winograd import TiledAxis
 
-_FETCH = 16  # of a word of weights from memory
+_FETCH = 16  # of a word of weights from memory, with vectors of up to 32 bytes
 _TRANSFORM = 24  # of one element of a Winograd tile
 _ROUND = 4  # of one element of an operand, to bfloat16
+_BALANCE, _BALANCE_ROW = 10, 400  # of one element of a row for a crossed product, and of the row besides
+_CORRECT = 3  # of one of its sums
+_REFETCH = 2  # of a word of its weights, for another block of rows
 _MOVE = 4  # of a word on its way to a matrix unit, or from it
 _CONFIGURE = 12_000  # of a matrix unit, and of waiting for its first and last steps
 
@@ -53,16 +56,28 @@ class Sizes:
 def direct_cost(sizes: Sizes, micro: Microkernel, halved: bool) -> float:
     """With `halved`, float32 weights are stored in 16 bits."""
     edge = micro.edge(sizes.columns) if isinstance(sizes.exact_columns, int) else 0
-    fetch = _FETCH / 2 if halved and micro.per_word == 1 else _FETCH
+    fetch = _fetch(micro) / (2 if halved and micro.per_word == 1 else 1)
     line = hypot(micro.cost(sizes.columns, edge) * sizes.rows, fetch * _padded(sizes.columns, micro))
     return ceil(sizes.depth / micro.per_word) * line + _rounding(sizes, micro)
+
+
+def crossed_cost(sizes: Sizes, micro: Microkernel, halved: bool, block_rows: int, copies: float) -> float:
+    """So many `copies` are made of each block of rows, by the threads that share it."""
+    refetched = (ceil(sizes.rows / block_rows) - 1) * sizes.depth * _REFETCH
+    own = sizes.rows * (copies * (_BALANCE * sizes.depth + _BALANCE_ROW) + _CORRECT * sizes.columns)
+    return direct_cost(sizes, micro, halved) + refetched * sizes.columns + own
 
 
 def matrix_unit_cost(sizes: Sizes, micro: Microkernel) -> float:
     rows, lines = (ceil(size / micro.lines) * micro.lines for size in (sizes.rows, sizes.depth / micro.per_word))
     columns = _padded(sizes.columns, micro)
-    line = hypot(micro.pace * rows * (columns + micro.lanes * (micro.vectors == 1)), _FETCH * columns)
+    line = hypot(micro.pace * rows * (columns + micro.lanes * (micro.vectors == 1)), _fetch(micro) * columns)
     return lines * line + _MOVE * sizes.rows * (lines + columns) + _CONFIGURE + _rounding(sizes, micro)
+
+
+def _fetch(micro: Microkernel) -> float:
+    """Wider vectors make the arithmetic faster, but not memory."""
+    return _FETCH * max(micro.isa.vector_bytes // 32, 1)
 
 
 def _rounding(sizes: Sizes, micro: Microkernel) -> float:
@@ -72,7 +87,7 @@ def _rounding(sizes: Sizes, micro: Microkernel) -> float:
 def winograd_cost(sizes: Sizes, axes: Sequence[TiledAxis], micro: Microkernel) -> float:
     across = prod(typical(axis.tiles(length)) for axis, length in zip(axes, sizes.image, strict=True))
     tiles, lines = sizes.rows // max(prod(sizes.image), 1) * across, winograd_depth(sizes, axes) // micro.per_word
-    line = hypot(micro.cost(sizes.columns) * tiles, _FETCH * _padded(sizes.columns, micro))
+    line = hypot(micro.cost(sizes.columns) * tiles, _fetch(micro) * _padded(sizes.columns, micro))
     vectors = ceil(lines / micro.lanes) + ceil(sizes.columns / micro.lanes)
     return prod(axis.span for axis in axes) * (lines * line + tiles * vectors * micro.lanes * _TRANSFORM)
 

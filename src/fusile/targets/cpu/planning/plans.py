@@ -17,11 +17,19 @@ from fusile.ops.window import Convolution
 from fusile.targets.cpu.codegen.isa import Isa
 from fusile.targets.cpu.codegen.kernel import FMAS_PER_ELEMENT, TASK_ELEMENTS
 from fusile.targets.cpu.microkernels.catalogue import block_microkernel, matrix_units_for, microkernels_for
+from fusile.targets.cpu.microkernels.crossed import CrossedSums
 from fusile.targets.cpu.microkernels.microkernel import Microkernel
 from fusile.targets.cpu.microkernels.routines import NARROW_STREAMS
 from fusile.targets.cpu.ops import integer_winograd, winograd
 from fusile.targets.cpu.ops.winograd import TiledAxis
-from fusile.targets.cpu.planning.costs import Sizes, direct_cost, matrix_unit_cost, winograd_cost, winograd_depth
+from fusile.targets.cpu.planning.costs import (
+    Sizes,
+    crossed_cost,
+    direct_cost,
+    matrix_unit_cost,
+    winograd_cost,
+    winograd_depth,
+)
 
 _OTHER_TILE = 1.05  # what the cost model must promise, before a plan leaves the tile for wide products
 _TASKS_PER_THREAD = 4  # so that a slow thread's work can be taken over
@@ -29,6 +37,7 @@ _PIECE_SHARE = 1.5  # of the first-level cache: a piece of a panel may stream fr
 _ROWS_SHARE = 0.56  # of the second-level cache, for a block's rows
 _MOST_ROWS, _LEAST_ROWS = 384, 24  # in a block
 _BLOCK_PANELS = 6
+_CROSSED_ROWS, _CROSSED_PANELS, _CROSSED_DEPTH = (144, 72, 32), 4, 384  # the most in a block
 _DEQUANTIZED_COLUMNS = 32  # at most; a single row holds the sums of several such panels in registers
 _UNIT_ROWS_SHARE, _MOST_UNIT_ROWS = 0.4, 256  # the same, on a matrix unit
 _WINOGRAD_SHARE = 0.5  # of the second-level cache, for the transformed tiles and their sums
@@ -68,9 +77,7 @@ def plans_for(at: Instruction, isa: Isa, threads: int, narrow: DType | None = No
 
     The first is the best guess; tuning tries the others.
     """
-    sizes = Sizes.of(at)
-    ranked = [*_direct_plans(at, sizes, isa, threads, narrow), *_winograd_plans(at, sizes, isa, threads)]
-    best, *others = (plan for _, plan in sorted(ranked, key=lambda pair: pair[0]))
+    best, *others = (plan for _, plan in _ranked(at, isa, threads, narrow))
     step = best.microkernel.rows
     nearby = [
         replace(best, rows=max(best.rows // step // 2, 1) * step),
@@ -80,6 +87,29 @@ def plans_for(at: Instruction, isa: Isa, threads: int, narrow: DType | None = No
         replace(best, panels=2 * best.panels),
     ]
     return list(dict.fromkeys([best, *others, *nearby]))
+
+
+def crossed_plans(at: Instruction, isa: Isa, threads: int, narrow: DType | None = None) -> list[Plan]:
+    """Those that promise more than any of `plans_for`, the best first. They need weights that can be balanced."""
+    one_matrix = isinstance(at.op, Convolution) or at.inputs[1].shape.rank == 2
+    if not isa.has_own_adders or at.dtype != FLOAT32 or not one_matrix:
+        return []
+    sizes, [micro] = Sizes.of(at), CrossedSums.tiles(isa, FLOAT32)
+    panels, wanted = ceil(sizes.columns / micro.columns), _TASKS_PER_THREAD * threads
+    ranked = []
+    for rows in _CROSSED_ROWS:
+        down = max(sizes.batch * ceil(sizes.rows / rows), 1)
+        width = min(max(panels // ceil(wanted / down), 1), _CROSSED_PANELS) if threads > 1 else _CROSSED_PANELS
+        cost = crossed_cost(sizes, micro, narrow is not None, rows, max(threads / down, 1))
+        ranked.append((cost, Plan(micro, rows, width, _CROSSED_DEPTH)))
+    [(least, _), *_] = _ranked(at, isa, threads, narrow)
+    return [plan for cost, plan in sorted(ranked, key=lambda pair: pair[0]) if cost * _OTHER_TILE < least]
+
+
+def _ranked(at: Instruction, isa: Isa, threads: int, narrow: DType | None) -> list[tuple[float, Plan]]:
+    sizes = Sizes.of(at)
+    plans = [*_direct_plans(at, sizes, isa, threads, narrow), *_winograd_plans(at, sizes, isa, threads)]
+    return sorted(plans, key=lambda pair: pair[0])
 
 
 def _best_tiles(

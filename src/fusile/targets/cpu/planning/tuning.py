@@ -10,6 +10,7 @@ from fusile.ir.builtins import Literal
 from fusile.ir.dims import Dim
 from fusile.ir.module import Instruction, Module
 from fusile.ops.views import Transpose
+from fusile.passes.quantize.quantized_operands import constant_of
 from fusile.progress import report
 from fusile.runtime.blocks import aligned_bytes
 from fusile.runtime.executable import Executable
@@ -61,8 +62,8 @@ def _alone(at: Instruction) -> Module:
     module = Module()
     shapes = (shape.substituted(sizes) for shape in at.input_shapes)
     operands = [
-        module.insert(x.op())
-        if isinstance(x.op, Literal)
+        module.insert(Literal(data)())
+        if (data := constant_of(x)) is not None
         else module.add_parameter(f"p{index}", shape if shape.packed else shape.as_standard())
         for index, (x, shape) in enumerate(zip(at.inputs, shapes, strict=True))
     ]

@@ -35,9 +35,9 @@ _RANGE, _NUMBER, _SEATED, _ROW, _FRAME, _DESK = range(6)
 _SPINS = 10_000  # a few hundred microseconds
 
 
-def run_task(k: Function, row: Pointer, frame: Pointer, task: Value, seat: Operand) -> None:
+def run_task(k: Function, row: Pointer, frame: Pointer, task: Value, previous: Value, seat: Operand) -> None:
     scratch = (frame + words.SCRATCH).load_pointer() + frame[words.SHARE] * seat
-    k.invoke((frame + row[words.ROW_KERNEL]).load_pointer(), row + words.ROW_ARGUMENTS, frame, task, scratch)
+    k.invoke((frame + row[words.ROW_KERNEL]).load_pointer(), row + words.ROW_ARGUMENTS, frame, task, scratch, previous)
 
 
 @cache
@@ -46,13 +46,15 @@ def _work(isa: Isa) -> Code:
     k = Function(isa)
     seat = k.pointer_parameter()
     me, seated, row, frame = seat[_NUMBER], seat[_SEATED], *((seat + at).load_pointer(INT64) for at in (_ROW, _FRAME))
+    previous = k.var(-1)
     with k.loop(seated) as distance, k.forever() as leave_if:
         tasks, own = seat + (((me + distance) % seated - me) * LINE + _RANGE), distance.equals(0)
         word = tasks.atomic_load()
         first, end = word & 0xFFFFFFFF, word >> 32
         leave_if(first >= end)
         with k.when(tasks.compare_and_swap(word, own.select(word + 1, word - (1 << 32)))):
-            run_task(k, row, frame, own.select(first, end - 1), me)
+            run_task(k, row, frame, task := own.select(first, end - 1), previous.value, me)
+            previous.value = task
     return k.code()
 
 

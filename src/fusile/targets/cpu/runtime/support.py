@@ -26,7 +26,7 @@ def launch_rows(isa: Isa) -> Code:
         tasks = frame[row[words.ROW_TASKS]]
         alone = tasks.at_most(frame[words.THREADS]) <= 1
         with k.when(alone), k.loop(tasks) as task:
-            run_task(k, row, frame, task, 0)
+            run_task(k, row, frame, task, task - 1, 0)
         with k.when(~alone):
             share_out(k, row, frame, tasks)
         failed = (frame + words.ERROR).atomic_load() > 0

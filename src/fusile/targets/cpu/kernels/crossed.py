@@ -1,0 +1,102 @@
+"""The blocked product on `CrossedSums`. A thread first copies its rows, at the size of the balanced weights."""
+
+from dataclasses import replace
+
+from fusile.ir.dims import ceil_divide, product
+from fusile.ir.dtypes import FLOAT32, INT64
+from fusile.ir.shape import Shape
+from fusile.targets.cpu.codegen.kernel import CACHE_LINE, Kernel
+from fusile.targets.cpu.codegen.tensor import Lanes, Tensor, merge_axes
+from fusile.targets.cpu.codegen.value import Value
+from fusile.targets.cpu.kernels.balancing import BY_ROW, IS_CROSSED, balance_routine
+from fusile.targets.cpu.kernels.blocked import Task
+from fusile.targets.cpu.kernels.epilogue import Epilogue
+from fusile.targets.cpu.kernels.products import PackedProduct, as_matrices
+from fusile.targets.cpu.kernels.registry import kernel
+from fusile.targets.cpu.microkernels.portable import MultiplyAdd
+from fusile.targets.cpu.microkernels.routines import Piece, call_strip
+from fusile.targets.cpu.ops.crossed import FACTOR, OWN_TERM, CrossedConvolution, CrossedMatMul
+from fusile.targets.cpu.ops.packed import Blocked
+
+_LINE = CACHE_LINE // FLOAT32.itemsize
+
+
+@kernel(CrossedMatMul)
+def crossed_matmul(k: Kernel, op: CrossedMatMul, result: Epilogue, a: Tensor, *weights: Tensor) -> None:
+    _CrossedProduct(k, op, result, a, *weights).write()
+
+
+@kernel(CrossedConvolution)
+def crossed_convolution(k: Kernel, op: CrossedConvolution, result: Epilogue, x: Tensor, *weights: Tensor) -> None:
+    _CrossedProduct(k, op, *as_matrices(op, result, x), *weights).write()
+
+
+class _CrossedProduct(PackedProduct):
+    """Neighbouring tasks share their rows, so that one copy serves all that a thread takes of them."""
+
+    def __init__(
+        self, k: Kernel, op: Blocked, result: Epilogue, a: Tensor, b: Tensor, lines: Tensor, by_column: Tensor
+    ) -> None:
+        self.source, self.lines, self.by_column = a, lines, by_column
+        self.row_axes = axes = range(len(b.dims) - 3, len(result.result.dims) - 1)
+        depth, span = lines.dims[-1], op.microkernel_on(k.isa, FLOAT32).chain * _LINE
+        stride = (ceil_divide(depth + span, 2 * _LINE) * 2 + 1) * _LINE  # an odd number of lines spreads over the cache
+        strides = *[0] * axes.start, *Shape(FLOAT32, (*a.dims[axes.start : axes.stop], stride)).strides
+        super().__init__(k, op, result, a.viewed(Shape(FLOAT32, (*a.dims[: axes.stop], depth), strides)), b, axes.start)
+        self.copies, self.by_row = (k.scratch(FLOAT32, self.height, length) for length in (stride, BY_ROW))
+        self.run_ends = k.scratch(INT64, self.height)  # of rows that are all crossed, or all not
+
+    def write(self) -> None:
+        k, down, across = self.k, self.row_blocks.blocks, self.column_blocks.blocks
+        copied = k.var((k.last_index(self.cost) + across) // across - 1)
+        with k.parallel([product(self.batch) * down, across], self.cost) as (block, column_block):
+            *batch, row_block = k.unravel(block, [*self.batch, down])
+            rows, (first, last) = self.rows_of(row_block), self.column_blocks.bounds(column_block)
+            with k.when(~block.equals(copied.value)):
+                self._copy(batch, *rows)
+                copied.value = block
+            self.write_block(batch, *rows, first, last, then=last % self.column_blocks.length)
+
+    def _copy(self, batch: list[Value], first_row: Value, rows: Value) -> None:
+        k, shapes = self.k, [self.source.shape]
+        row_dims, [row_strides] = merge_axes(shapes, self.row_axes)
+        dims, [strides] = merge_axes(shapes, range(self.row_axes.stop, len(self.source.dims)))
+        run = dims.pop() if strides[-1:] == [1] else 1
+        starts, taps = k.scratch(INT64, self.height), k.scratch(INT64, product(dims))
+        k.list_offsets(starts, first_row, rows, row_dims, row_strides)
+        k.list_offsets(taps, 0, product(dims), dims, strides[: len(dims)])
+        source = self.source.at(*batch).pointer, rows, starts.pointer, product(dims), taps.pointer, run
+        target = self.copies.pointer, self.copies.shape.strides[0], self.by_row.pointer
+        k.invoke(balance_routine(self.tile), *source, self.lines.at(*batch).pointer, *target)
+        if self.may_be_one_row:
+            with k.when(rows.equals(1)):  # memory sets its pace, and `row_routine` does not cross
+                self.by_row[0, IS_CROSSED] = self.by_row[0, OWN_TERM] = k.constant(0, FLOAT32)
+        end = k.var(rows)
+        with k.loop(rows) as back:
+            self.run_ends[(row := rows - 1 - back,)] = end.value
+            end.value = (self._is_crossed(row) ^ self._is_crossed((row - 1).at_least(0))).select(row, end.value)
+
+    def _is_crossed(self, row: Value) -> Value:
+        return self.by_row[row, IS_CROSSED] > 0
+
+    def _compute(self, task: Task) -> None:
+        super()._compute(replace(task, a=self.copies.part(0, -task.first_row, 1).pointer))
+
+    def _alike_rows(self, task: Task) -> Value:
+        return self._is_crossed(self.k.index(0)).select(self.run_ends[(0,)], 0)
+
+    def _add_to_rows(self, task: Task, piece: Piece, panel: Value, done: Value, start: Value) -> None:
+        k, tile, following = self.k, self.tile, self.k.var(start)
+        with k.forever() as leave_if:
+            leave_if((row := following.value) >= task.rows)
+            following.value = end = self.run_ends[(row,)]
+            operands = piece, end - row, self.offsets.at(row).pointer, self.sums.at(panel - task.first, row).pointer
+            with k.when(crossed := self._is_crossed(row)):
+                call_strip(tile, *operands, done)
+            with k.when(~crossed):
+                call_strip(MultiplyAdd(k.isa, FLOAT32, tile.rows, tile.vectors), *operands, done)
+
+    def _corrected(self, task: Task, row: Value, columns: Lanes, total: Value) -> Value:
+        by_row, by_column = self.by_row.at(row), self.by_column.at(*task.batch)
+        terms = by_column[OWN_TERM, columns].multiply_add(by_row[(IS_CROSSED,)], by_row[(OWN_TERM,)])
+        return (total - terms) * (by_row[(FACTOR,)] * by_column[FACTOR, columns])

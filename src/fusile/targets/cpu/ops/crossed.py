@@ -1,0 +1,93 @@
+"""Products on `CrossedSums`, and the balanced weights that they need."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from fusile.ir.dtypes import FLOAT32, INT32, Array
+from fusile.ir.shape import Shape
+from fusile.targets.cpu.microkernels.microkernel import Microkernel
+from fusile.targets.cpu.ops.packed import Pack, PackedConvolution, PackedMatMul
+
+OWN_TERM, FACTOR = range(
+    2
+)  # of a row or a column: the sum of its crossed elements' products, and what it was scaled by
+
+_LEAST_SQUARE = 2.0**-80  # that a factor makes up for
+_SMALL = 2.0**-6  # of a balanced weight. One in eighty is less, if they are normally distributed
+_MOST_SMALL, _MOST_SMALL_IN_COLUMN = 0.15, 0.5
+
+
+class Balanced(NamedTuple):
+    """weights[..., p, c] = lines[..., p] * matrix[..., p, c] * columns[..., c]
+
+    The factors are powers of two that leave each line and each column of `matrix` a root mean square near 1, or zero
+    for one that is all zeros. Those of the lines have mixed signs, so that the results of a Relu lose their mean.
+    """
+
+    lines: Array
+    matrix: Array
+    columns: Array
+
+    def operands(self, micro: Microkernel) -> tuple[Array, Array, Array]:
+        """Of a crossed product, after the left one."""
+        crossed = self.lines.shape[-1] // micro.chain * micro.chain
+        pair = (self.matrix[..., line : crossed : micro.chain, :] for line in (0, 1))
+        terms = np.einsum("...pc,...pc->...c", *(each.astype(FLOAT32, copy=False) for each in pair))
+        return Pack(micro.columns).evaluate(self.matrix), self.lines, np.stack([terms, self.columns], -2)
+
+
+def balanced(weights: Array) -> Balanced | None:
+    """None if they are sparse: a result must not suffer from the rounding of large activations that it ignores."""
+    live_lines, live_columns = map((weights != 0).any, (-1, -2))
+    with np.errstate(all="ignore"):
+        squares = np.square(weights)
+        columns = _root_mean(squares.swapaxes(-1, -2), np.ones_like(live_lines, FLOAT32), live_lines)
+        for _ in range(2):
+            lines = _root_mean(squares, columns, live_columns)
+            columns = _root_mean(squares.swapaxes(-1, -2), lines, live_lines)
+        lines *= np.random.default_rng(0).choice(np.array([-1, 1], FLOAT32), lines.shape[-1])
+        matrix = np.multiply(weights, 1 / columns[..., np.newaxis, :], out=squares)
+        matrix *= 1 / lines[..., np.newaxis]
+    large = ((matrix > _SMALL) | (matrix < -_SMALL)).sum(-2, INT32)
+    small = (1 - large / np.maximum(live_lines.sum(-1, keepdims=True), 1))[live_columns]
+    finite = np.isfinite(lines).all() and np.isfinite(columns).all()
+    if not finite or not small.size or small.mean() > _MOST_SMALL or small.max() > _MOST_SMALL_IN_COLUMN:
+        return None
+    greatest = abs(lines).max()  # which goes to the columns, so that no activation overflows
+    return Balanced(lines / greatest * live_lines, matrix, columns * greatest * live_columns)
+
+
+def _root_mean(squares: Array, factors: Array, live: Array) -> Array:
+    """Along the last axis, with its `factors` taken out, and rounded to a power of two."""
+    shares = factors**-2 / np.maximum(live.sum(-1, keepdims=True), 1).astype(FLOAT32)
+    means = np.maximum(np.einsum("...ij,...j->...i", squares, shares), _LEAST_SQUARE)
+    return np.asarray(2.0 ** np.rint(np.log2(means, dtype=float) / 2), FLOAT32)
+
+
+@dataclass(frozen=True, kw_only=True)
+class CrossedMatMul(PackedMatMul, name="crossed_matmul"):
+    """`op(a, *operands)`, with those of `Balanced` weights."""
+
+    def infer(self, a: Shape, panels: Shape, *factors: Shape) -> Shape:
+        return super().infer(a, panels)
+
+    def evaluate(self, a: Array, panels: Array, *factors: Array) -> Array:
+        return super().evaluate(a, _restored(panels, *factors))
+
+
+@dataclass(frozen=True, kw_only=True)
+class CrossedConvolution(PackedConvolution, name="crossed_convolution"):
+    """Likewise, for each group."""
+
+    def infer(self, x: Shape, panels: Shape, *factors: Shape) -> Shape:
+        return super().infer(x, panels)
+
+    def evaluate(self, x: Array, panels: Array, *factors: Array) -> Array:
+        return super().evaluate(x, _restored(panels, *factors))
+
+
+def _restored(panels: Array, lines: Array, by_column: Array) -> Array:
+    columns = Pack(panels.shape[-1]).evaluate(by_column[..., [FACTOR], :])
+    return np.asarray(panels.astype(FLOAT32) * lines[..., np.newaxis, :, np.newaxis] * columns)
