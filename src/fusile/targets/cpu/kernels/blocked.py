@@ -158,10 +158,10 @@ class BlockedProduct:
 
     def _multiply_row(self, task: Task) -> None:
         k, a = self.k, task.a + self.offsets[(0,)]
-        streams, lines = streams_of(self.tile), self.depth // self.tile.per_word
+        streams, lines = streams_of(tile := self.tile.plain), self.depth // self.tile.per_word
         at_once = min(max(typical(self.column_blocks.longest), 1), streams)
         parts = next(parts for parts in range(streams // at_once, 0, -1) if lines % parts == 0)
-        routine = row_routine(self.tile, task.b.dtype, at_once, parts)
+        routine = row_routine(tile, task.b.dtype, at_once, parts)
         with k.loop(task.last, start=task.first, step=at_once) as panel:
             sums, count = self.sums.at(panel - task.first).pointer, task.last - panel
             k.invoke(routine, a, lines, count, task.b.at(panel).pointer, sums, self.sums.shape.strides[0])

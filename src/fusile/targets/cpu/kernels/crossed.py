@@ -13,7 +13,6 @@ from fusile.targets.cpu.kernels.blocked import Task
 from fusile.targets.cpu.kernels.epilogue import Epilogue
 from fusile.targets.cpu.kernels.products import PackedProduct, as_matrices
 from fusile.targets.cpu.kernels.registry import kernel
-from fusile.targets.cpu.microkernels.portable import MultiplyAdd
 from fusile.targets.cpu.microkernels.routines import Piece, call_strip
 from fusile.targets.cpu.ops.crossed import FACTOR, OWN_TERM, CrossedConvolution, CrossedMatMul
 from fusile.targets.cpu.ops.packed import Blocked
@@ -80,6 +79,9 @@ class _CrossedProduct(PackedProduct):
         return self.by_row[row, IS_CROSSED] > 0
 
     def _compute(self, task: Task) -> None:
+        with self.k.loop(task.last * self.tile.columns, start=task.first * self.tile.columns, step=_LINE) as column:
+            for number in (OWN_TERM, FACTOR):
+                self.by_column.at(*task.batch, number, column).pointer.prefetch()
         super()._compute(replace(task, a=self.copies.part(0, -task.first_row, 1).pointer))
 
     def _alike_rows(self, task: Task) -> Value:
@@ -94,7 +96,7 @@ class _CrossedProduct(PackedProduct):
             with k.when(crossed := self._is_crossed(row)):
                 call_strip(tile, *operands, done)
             with k.when(~crossed):
-                call_strip(MultiplyAdd(k.isa, FLOAT32, tile.rows, tile.vectors), *operands, done)
+                call_strip(tile.plain, *operands, done)
 
     def _corrected(self, task: Task, row: Value, columns: Lanes, total: Value) -> Value:
         by_row, by_column = self.by_row.at(row), self.by_column.at(*task.batch)

@@ -15,6 +15,7 @@ from fusile.ir.dtypes import DType
 from fusile.targets.cpu.codegen.isa import Isa
 from fusile.targets.cpu.codegen.value import Value
 from fusile.targets.cpu.microkernels.microkernel import Microkernel
+from fusile.targets.cpu.microkernels.portable import MultiplyAdd
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,10 @@ class CrossedSums(Microkernel):
     @property
     def pace(self) -> float:
         return 0.73
+
+    @property
+    def plain(self) -> Microkernel:
+        return MultiplyAdd(self.isa, self.dtype, self.rows, self.vectors)
 
     def edge(self, columns: Size) -> int:
         return 0

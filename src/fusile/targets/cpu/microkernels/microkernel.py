@@ -83,6 +83,11 @@ class Microkernel:
         """The time for a vector of words, in that of a multiply-add."""
         return 1
 
+    @property
+    def plain(self) -> "Microkernel":
+        """One that reads the same panels, and whose sums need no correction."""
+        return self
+
     def cost(self, columns: int, edge: int = 0) -> float:
         """The time for one row and one line of all panels, in that of one lane's multiply-add.
 
