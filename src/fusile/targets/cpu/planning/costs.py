@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from math import ceil, hypot, prod
 
 from fusile.ir.dims import Expr, Size, product, typical
-from fusile.ir.dtypes import BFLOAT16
+from fusile.ir.dtypes import BFLOAT16, INT32
 from fusile.ir.module import Instruction
 from fusile.ops.window import Convolution
 from fusile.targets.cpu.microkernels.microkernel import Microkernel
@@ -89,7 +89,8 @@ def winograd_cost(sizes: Sizes, axes: Sequence[TiledAxis], micro: Microkernel) -
     tiles, lines = sizes.rows // max(prod(sizes.image), 1) * across, winograd_depth(sizes, axes) // micro.per_word
     line = hypot(micro.cost(sizes.columns) * tiles, _fetch(micro) * _padded(sizes.columns, micro))
     vectors = ceil(lines / micro.lanes) + ceil(sizes.columns / micro.lanes)
-    return prod(axis.span for axis in axes) * (lines * line + tiles * vectors * micro.lanes * _TRANSFORM)
+    transform = _TRANSFORM / 2 if micro.sums == INT32 and micro.isa.has_own_adders else _TRANSFORM
+    return prod(axis.span for axis in axes) * (lines * line + tiles * vectors * micro.lanes * transform)
 
 
 def winograd_depth(sizes: Sizes, axes: Sequence[TiledAxis]) -> int:

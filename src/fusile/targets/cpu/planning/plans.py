@@ -210,10 +210,9 @@ def _winograd_means(
     if not isinstance(at.op, IntegerConvolution):
         fits = at.dtype == FLOAT32 and np.isfinite(weights).all()
         return microkernels_for(isa, FLOAT32, FLOAT32), winograd.SIZES if fits else ()
-    # A true dot product of bytes leaves little to gain, and a vector of bytes has no masked load.
-    fits = (
-        plain and microkernels_for(isa, UINT8, INT32)[0].saturates and weights.shape[1] % (isa.vector_bytes // 2) == 0
-    )
+    # A true dot product of bytes leaves little to gain, unless there are units to spare for the transforms.
+    gains = isa.is_x86 and (microkernels_for(isa, UINT8, INT32)[0].saturates or isa.has_own_adders)
+    fits = plain and gains and weights.shape[1] % (isa.vector_bytes // 2) == 0  # a vector of bytes has no masked load
     exact = fits and integer_winograd.is_exact_for(weights)
     return microkernels_for(isa, INT16, INT32), (integer_winograd.SIZE,) if exact else ()
 
