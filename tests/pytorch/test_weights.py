@@ -30,7 +30,7 @@ def test_weights_are_folded_and_packed(engines, x):
     [engine] = engines
     program = str(engine._variants.recent[0].executable.module)
     assert len(engine.inputs) == 1 and "sqrt" not in program
-    assert "packed_convolution" in program or "winograd_convolution" in program
+    assert any(f"{kind}_convolution" in program for kind in ("packed", "crossed", "winograd"))
 
 
 CHANGES = {

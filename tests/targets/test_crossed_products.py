@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -81,6 +82,29 @@ def test_convolutions_of_any_window(seed, always):
     assert "crossed_convolution" in str(source)
     for results in (compile_for(model, isa).run({"x": x}), source.evaluate({"x": x})):
         assert_same(results, expected, floor=weights["w"][0].size ** 0.5)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_quantized_weights_stay_narrow(seed, always):
+    """Each group has a size of its own, which its activations make up for. One group is all zeros."""
+    rng, dtype = np.random.default_rng(seed), (ml_dtypes.int4, np.int8, ml_dtypes.uint4, np.uint8)[seed % 4]
+    depth, group = [(96, 32), (800, 16), (70, 8), (415, 128), (1024, 1024)][seed % 5]
+    groups, columns, limits = -(-depth // group), int(rng.integers(1, 200)), ml_dtypes.iinfo(dtype)
+    sizes = 10.0 ** rng.uniform(-4, 4, (groups, 1))
+    scales = (rng.uniform(1, 2, (groups, columns)) * sizes / limits.max).astype(np.float32)
+    scales[1:2] = 0
+    weights = {"q": rng.integers(limits.min, limits.max, (depth, columns), endpoint=True).astype(dtype), "s": scales}
+    weights["z"] = np.full(scales.shape, (limits.min + limits.max + 1) // 2).astype(dtype)
+    text = f"""g (float[n, {depth}] x) => (y) {{
+        w = DequantizeLinear<axis=0, block_size={group}>(q, s, z) p = MatMul(x, w) y = Relu(p) }}"""
+    model, isa = parse_model(text, weights=weights), [*WIDTHS.values()][seed % 3]
+    engine, source = compile_for(model, isa), lowered(model, isa)
+    assert "crossed_dequantizing_matmul" in str(source)
+    for rows in (1, 5, 150):
+        feeds = {"x": (rng.standard_normal((rows, depth)) / sizes.repeat(group)[:depth]).astype(np.float32)}
+        expected = fusile.parse_onnx(model).evaluate(feeds)
+        assert_same(engine.run(feeds), expected, floor=depth**0.5)
+        assert_same(source.evaluate(feeds), expected, floor=depth**0.5)
 
 
 def test_it_joins_a_band(always, monkeypatch, rng):

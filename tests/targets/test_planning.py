@@ -12,7 +12,7 @@ from fusile.targets.cpu.codegen.isa import Isa
 from fusile.targets.cpu.codegen.jit import object_code, with_callees
 from fusile.targets.cpu.kernels.registry import _WRITERS
 from fusile.targets.cpu.kernels.writing import write_kernel
-from fusile.targets.cpu.ops.crossed import CrossedConvolution, CrossedMatMul
+from fusile.targets.cpu.ops.crossed import CrossedConvolution, CrossedDequantizingMatMul, CrossedMatMul
 from fusile.targets.cpu.ops.integer_winograd import IntegerWinograd
 from fusile.targets.cpu.planning.plans import plans_for
 from fusile.targets.cpu.planning.tuning import Tuner
@@ -156,7 +156,12 @@ def test_every_kernel_family_compiles_for_other_processors(name, rng):
                 code = write_kernel(op, at.shape, tuple(x.shape for x in operands_of(at)), isa).code
                 codes = {type(op): code, type((getattr(op, "anchor", None) or at).op): code} | codes
     unused = [kind for kind in _WRITERS if not any(issubclass(family, kind) for family in codes)]
-    assert set(unused) == {CrossedMatMul, CrossedConvolution, *([] if isa.is_x86 else [IntegerWinograd])}
+    assert set(unused) == {
+        CrossedMatMul,
+        CrossedConvolution,
+        CrossedDequantizingMatMul,
+        *([] if isa.is_x86 else [IntegerWinograd]),
+    }
     assert all(object_code(code, isa).startswith(b"\x7fELF") for code in with_callees(codes.values()))
 
 

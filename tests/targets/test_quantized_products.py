@@ -259,15 +259,16 @@ def test_weights_stay_narrow(seed):
         weights=weights,
     )
     calls = [{"x": rng.standard_normal((1, rows, depth), np.float32)} for rows in (1, 2, 13)]
+    isa = replace(list(MACHINES.values())[(seed + seed // 5 + 2) % 5], tuned_for="generic")  # which crosses nothing
     check(
         model,
         "packed_dequantizing_matmul",
         *calls,
-        isa=list(MACHINES.values())[(seed + seed // 5 + 2) % 5],
+        isa=isa,
         tolerance=1e-5,
         floor=float(ml_dtypes.iinfo(dtype).max),  # a single term's size
     )
-    [product] = [at for names, at in kernels(lowered(model)) if "packed_dequantizing_matmul" in names]
+    [product] = [at for names, at in kernels(lowered(model, isa)) if "packed_dequantizing_matmul" in names]
     per_byte = 2 if seed % 4 >= 2 and depth % 8 == group % 8 == 0 else 1
     assert product.inputs[1].dtype.itemsize * product.inputs[1].dims[1] == depth // per_byte
 

@@ -64,9 +64,13 @@ class DequantizingMatMul(MatMul, name="dequantizing_matmul"):
         return super().requires(a, levels)
 
     def evaluate(self, a: Array, levels: Array, *parameters: Array) -> Array:
-        scales, zeros = (each.repeat(self.group, axis=0)[: len(levels)] for each in parameters)
         a = RoundInBlocks(self.block).evaluate(a) if self.block else a
-        return super().evaluate(a, (levels.astype(FLOAT32) - zeros) * scales)
+        return super().evaluate(a, self.weights(levels, *parameters))
+
+    def weights(self, levels: Array, *parameters: Array) -> Array:
+        scales, zeros = (each.repeat(self.group, axis=0)[: len(levels)] for each in parameters)
+        weights: Array = (levels.astype(FLOAT32) - zeros) * scales
+        return weights
 
     def flops(self, result: Shape, a: Shape, levels: Shape, *parameters: Shape) -> Size:
         return super().flops(result, a, levels)

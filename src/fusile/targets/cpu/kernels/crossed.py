@@ -1,6 +1,8 @@
 """The blocked product on `CrossedSums`. A thread first copies its rows, at the size of the balanced weights."""
 
+from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 from fusile.ir.dims import ceil_divide, product
 from fusile.ir.dtypes import FLOAT32, INT64
@@ -9,39 +11,54 @@ from fusile.targets.cpu.codegen.kernel import CACHE_LINE, Kernel
 from fusile.targets.cpu.codegen.tensor import Lanes, Tensor, merge_axes
 from fusile.targets.cpu.codegen.value import Value
 from fusile.targets.cpu.kernels.balancing import BY_ROW, IS_CROSSED, balance_routine
-from fusile.targets.cpu.kernels.blocked import Task
+from fusile.targets.cpu.kernels.blocked import BlockedProduct, Task
+from fusile.targets.cpu.kernels.dequantizing_products import DequantizingProduct
 from fusile.targets.cpu.kernels.epilogue import Epilogue
 from fusile.targets.cpu.kernels.products import PackedProduct, as_matrices
 from fusile.targets.cpu.kernels.registry import kernel
 from fusile.targets.cpu.microkernels.routines import Piece, call_strip
-from fusile.targets.cpu.ops.crossed import FACTOR, OWN_TERM, CrossedConvolution, CrossedMatMul
+from fusile.targets.cpu.ops.crossed import (
+    FACTOR,
+    OWN_TERM,
+    CrossedConvolution,
+    CrossedDequantizingMatMul,
+    CrossedMatMul,
+)
 from fusile.targets.cpu.ops.packed import Blocked
 
 _LINE = CACHE_LINE // FLOAT32.itemsize
 
 
 @kernel(CrossedMatMul)
-def crossed_matmul(k: Kernel, op: CrossedMatMul, result: Epilogue, a: Tensor, *weights: Tensor) -> None:
-    _CrossedProduct(k, op, result, a, *weights).write()
+def crossed_matmul(k: Kernel, op: CrossedMatMul, result: Epilogue, a: Tensor, panels: Tensor, *factors: Tensor) -> None:
+    _OfFloats(k, op, result, a, factors, panels, 0).write()
 
 
 @kernel(CrossedConvolution)
 def crossed_convolution(k: Kernel, op: CrossedConvolution, result: Epilogue, x: Tensor, *weights: Tensor) -> None:
-    _CrossedProduct(k, op, *as_matrices(op, result, x), *weights).write()
+    _OfFloats(k, op, *as_matrices(op, result, x), weights[1:], weights[0], 1).write()
 
 
-class _CrossedProduct(PackedProduct):
-    """Neighbouring tasks share their rows, so that one copy serves all that a thread takes of them."""
+@kernel(CrossedDequantizingMatMul)
+def crossed_levels(k: Kernel, op: CrossedDequantizingMatMul, result: Epilogue, a: Tensor, *weights: Tensor) -> None:
+    _OfLevels(k, op, result, a, weights[-2:], weights[:-2]).write()
+
+
+class _Crossed(BlockedProduct):
+    """Neighbouring tasks share their rows, so that one copy serves all that a thread takes of them.
+
+    It goes before the class that reads the panels, which gets the `others`.
+    """
 
     def __init__(
-        self, k: Kernel, op: Blocked, result: Epilogue, a: Tensor, b: Tensor, lines: Tensor, by_column: Tensor
+        self, k: Kernel, op: Blocked, result: Epilogue, a: Tensor, factors: Sequence[Tensor], *others: Any
     ) -> None:
-        self.source, self.lines, self.by_column = a, lines, by_column
-        self.row_axes = axes = range(len(b.dims) - 3, len(result.result.dims) - 1)
-        depth, span = lines.dims[-1], op.microkernel_on(k.isa, FLOAT32).chain * _LINE
+        self.source, (self.lines, self.by_column) = a, factors
+        self.row_axes = axes = range(len(self.lines.dims) - 1, len(result.result.dims) - 1)
+        depth, span = self.lines.dims[-1], op.microkernel_on(k.isa, FLOAT32).chain * _LINE
         stride = (ceil_divide(depth + span, 2 * _LINE) * 2 + 1) * _LINE  # an odd number of lines spreads over the cache
         strides = *[0] * axes.start, *Shape(FLOAT32, (*a.dims[axes.start : axes.stop], stride)).strides
-        super().__init__(k, op, result, a.viewed(Shape(FLOAT32, (*a.dims[: axes.stop], depth), strides)), b, axes.start)
+        super().__init__(k, op, result, a.viewed(Shape(FLOAT32, (*a.dims[: axes.stop], depth), strides)), *others)
         self.copies, self.by_row = (k.scratch(FLOAT32, self.height, length) for length in (stride, BY_ROW))
         self.run_ends = k.scratch(INT64, self.height)  # of rows that are all crossed, or all not
 
@@ -102,3 +119,11 @@ class _CrossedProduct(PackedProduct):
         by_row, by_column = self.by_row.at(row), self.by_column.at(*task.batch)
         terms = by_column[OWN_TERM, columns].multiply_add(by_row[(IS_CROSSED,)], by_row[(OWN_TERM,)])
         return (total - terms) * (by_row[(FACTOR,)] * by_column[FACTOR, columns])
+
+
+class _OfFloats(_Crossed, PackedProduct):
+    pass
+
+
+class _OfLevels(_Crossed, DequantizingProduct):
+    pass

@@ -9,6 +9,7 @@ from fusile.ir.dtypes import FLOAT32, INT32, Array
 from fusile.ir.shape import Shape
 from fusile.targets.cpu.microkernels.microkernel import Microkernel
 from fusile.targets.cpu.ops.packed import Pack, PackedConvolution, PackedMatMul
+from fusile.targets.cpu.ops.packed_quantized import PackedDequantizingMatMul
 
 OWN_TERM, FACTOR = range(
     2
@@ -16,7 +17,7 @@ OWN_TERM, FACTOR = range(
 
 _LEAST_SQUARE = 2.0**-80  # that a factor makes up for
 _SMALL = 2.0**-6  # of a balanced weight. One in eighty is less, if they are normally distributed
-_MOST_SMALL, _MOST_SMALL_IN_COLUMN = 0.15, 0.5
+_MOST_SMALL, _MOST_SMALL_IN_COLUMN = 0.35, 0.5  # shares, which leave room for the zeros of 4-bit weights
 
 
 class Balanced(NamedTuple):
@@ -30,24 +31,33 @@ class Balanced(NamedTuple):
     matrix: Array
     columns: Array
 
-    def operands(self, micro: Microkernel) -> tuple[Array, Array, Array]:
-        """Of a crossed product, after the left one."""
+    def factors(self, micro: Microkernel) -> tuple[Array, Array]:
+        """The last two operands of a crossed product."""
         crossed = self.lines.shape[-1] // micro.chain * micro.chain
         pair = (self.matrix[..., line : crossed : micro.chain, :] for line in (0, 1))
         terms = np.einsum("...pc,...pc->...c", *(each.astype(FLOAT32, copy=False) for each in pair))
-        return Pack(micro.columns).evaluate(self.matrix), self.lines, np.stack([terms, self.columns], -2)
+        return self.lines, np.stack([terms, self.columns], -2)
+
+    def scales(self, original: Array, group: int) -> Array:
+        """Those that dequantize the levels to `matrix`."""
+        factors = np.outer(np.maximum.reduceat(self.lines, range(0, len(self.lines), group)), self.columns)
+        return np.asarray(np.divide(original, factors, out=np.zeros_like(factors), where=factors != 0))
 
 
-def balanced(weights: Array) -> Balanced | None:
-    """None if they are sparse: a result must not suffer from the rounding of large activations that it ignores."""
+def balanced(weights: Array, group: int = 0) -> Balanced | None:
+    """None if they are sparse: a result must not suffer from the rounding of large activations that it ignores.
+
+    The lines of a quantized `group` have one factor, which is positive, so that their scales can take it.
+    """
     live_lines, live_columns = map((weights != 0).any, (-1, -2))
     with np.errstate(all="ignore"):
         squares = np.square(weights)
         columns = _root_mean(squares.swapaxes(-1, -2), np.ones_like(live_lines, FLOAT32), live_lines)
         for _ in range(2):
-            lines = _root_mean(squares, columns, live_columns)
+            lines = _root_mean(squares, columns, live_columns, group)
             columns = _root_mean(squares.swapaxes(-1, -2), lines, live_lines)
-        lines *= np.random.default_rng(0).choice(np.array([-1, 1], FLOAT32), lines.shape[-1])
+        if not group:
+            lines *= np.random.default_rng(0).choice(np.array([-1, 1], FLOAT32), lines.shape[-1])
         matrix = np.multiply(weights, 1 / columns[..., np.newaxis, :], out=squares)
         matrix *= 1 / lines[..., np.newaxis]
     large = ((matrix > _SMALL) | (matrix < -_SMALL)).sum(-2, INT32)
@@ -59,16 +69,19 @@ def balanced(weights: Array) -> Balanced | None:
     return Balanced(lines / greatest * live_lines, matrix, columns * greatest * live_columns)
 
 
-def _root_mean(squares: Array, factors: Array, live: Array) -> Array:
+def _root_mean(squares: Array, factors: Array, live: Array, group: int = 0) -> Array:
     """Along the last axis, with its `factors` taken out, and rounded to a power of two."""
     shares = factors**-2 / np.maximum(live.sum(-1, keepdims=True), 1).astype(FLOAT32)
-    means = np.maximum(np.einsum("...ij,...j->...i", squares, shares), _LEAST_SQUARE)
-    return np.asarray(2.0 ** np.rint(np.log2(means, dtype=float) / 2), FLOAT32)
+    means = np.einsum("...ij,...j->...i", squares, shares)
+    if group:
+        groups = np.arange(len(means)) // group
+        means = (np.bincount(groups, means) / np.bincount(groups))[groups]
+    return np.asarray(2.0 ** np.rint(np.log2(np.maximum(means, _LEAST_SQUARE), dtype=float) / 2), FLOAT32)
 
 
 @dataclass(frozen=True, kw_only=True)
 class CrossedMatMul(PackedMatMul, name="crossed_matmul"):
-    """`op(a, *operands)`, with those of `Balanced` weights."""
+    """`op(a, panels, *factors)`, of `Balanced` weights."""
 
     def infer(self, a: Shape, panels: Shape, *factors: Shape) -> Shape:
         return super().infer(a, panels)
@@ -86,6 +99,15 @@ class CrossedConvolution(PackedConvolution, name="crossed_convolution"):
 
     def evaluate(self, x: Array, panels: Array, *factors: Array) -> Array:
         return super().evaluate(x, _restored(panels, *factors))
+
+
+@dataclass(frozen=True, kw_only=True)
+class CrossedDequantizingMatMul(PackedDequantizingMatMul, name="crossed_dequantizing_matmul"):
+    """`op(a, levels, scales[, zeros], *factors)`"""
+
+    def evaluate(self, a: Array, *panels: Array) -> Array:
+        *others, lines, by_column = panels
+        return np.asarray(super().evaluate(a * lines, *others) * by_column[FACTOR])
 
 
 def _restored(panels: Array, lines: Array, by_column: Array) -> Array:

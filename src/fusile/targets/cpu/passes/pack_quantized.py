@@ -14,7 +14,9 @@ from fusile.passes.fuse.choose_layouts import with_channels_last
 from fusile.passes.rewriting import rewrite, rule
 from fusile.passes.simplify.canonicalize import simplify
 from fusile.targets.cpu.codegen.isa import Isa
+from fusile.targets.cpu.microkernels.crossed import CrossedSums
 from fusile.targets.cpu.microkernels.microkernel import WORD
+from fusile.targets.cpu.ops.crossed import CrossedDequantizingMatMul, balanced
 from fusile.targets.cpu.ops.integer_panels import IntegerPanels
 from fusile.targets.cpu.ops.integer_winograd import IntegerWinograd, transform_weights
 from fusile.targets.cpu.ops.packed import Pack, extended, is_depthwise
@@ -29,7 +31,7 @@ from fusile.targets.cpu.ops.packed_quantized import (
 from fusile.targets.cpu.ops.winograd import tiled_axes
 from fusile.targets.cpu.passes.pack_integer_blocks import pack_block_matmul
 from fusile.targets.cpu.passes.pack_weights import padded_pixels
-from fusile.targets.cpu.planning.plans import Plan, Planner, likeliest, plans_for
+from fusile.targets.cpu.planning.plans import Plan, Planner, crossed_plans, likeliest, plans_for
 
 
 def pack_quantized(module: Module, isa: Isa, threads: int = 1, choose: Planner = likeliest) -> None:
@@ -39,11 +41,9 @@ def pack_quantized(module: Module, isa: Isa, threads: int = 1, choose: Planner =
     def pack(at: Instruction) -> Instruction | None:
         if is_depthwise(at):
             return None
-        if isinstance(at.op, DequantizingMatMul) and at.op.block:
-            return pack_block_matmul(at, isa, threads, choose)
-        plan = choose(at, plans_for(at, isa, threads))
         if isinstance(at.op, DequantizingMatMul):
-            return _dequantizing_matmul(at, at.op, plan)
+            return (pack_block_matmul if at.op.block else _dequantizing_matmul)(at, isa, threads, choose)
+        plan = choose(at, plans_for(at, isa, threads))
         if isinstance(at.op, IntegerConvolution):
             return _winograd(at, at.op, plan) if plan.winograd else _integer_convolution(at, at.op, plan)
         return _integer_matmul(at, plan)
@@ -122,11 +122,19 @@ def _less_zero(sums: Instruction, weights: Array, zero: Instruction, centre: int
     return Sub()(sums, Mul()(Sub()(Convert(INT32)(zero), Literal(np.array(centre, INT32))()), totals))
 
 
-def _dequantizing_matmul(at: Instruction, op: DequantizingMatMul, plan: Plan) -> Instruction:
+def _dequantizing_matmul(at: Instruction, isa: Isa, threads: int, choose: Planner) -> Instruction:
+    op = at.op
+    assert isinstance(op, DequantizingMatMul)
     levels, scales, zeros = (x.op.evaluate() for x in at.inputs[1:])
+    crossed = crossed_plans(at, isa, threads)
+    parts = balanced(op.weights(levels, scales, zeros), op.group) if crossed else None
+    plan = choose(at, [*(crossed if parts else []), *plans_for(at, isa, threads)])
+    kind, micro, factors = PackedDequantizingMatMul, plan.microkernel, list[Array]()
+    if parts and isinstance(micro, CrossedSums):
+        kind, scales, factors = CrossedDequantizingMatMul, parts.scales(scales, op.group), [*parts.factors(micro)]
     per_line, arrays = stored_levels(levels, scales, zeros, op.group)
-    packed = PackedDequantizingMatMul(columns=levels.shape[1], group=op.group, per_line=per_line, **plan.attributes)
-    return packed(at.inputs[0], *(Literal(Pack(plan.microkernel.columns).evaluate(array))() for array in arrays))
+    packed = kind(columns=levels.shape[1], group=op.group, per_line=per_line, **plan.attributes)
+    return packed(at.inputs[0], *(Literal(each)() for each in (*map(Pack(micro.columns).evaluate, arrays), *factors)))
 
 
 def stored_levels(levels: Array, scales: Array, zeros: Array, group: int) -> tuple[int, list[Array]]:

@@ -140,7 +140,7 @@ def _crossed_operands(matrix: Instruction, micro: Microkernel, rounded: DType | 
     if (data := _known(matrix)) is None or not (parts := balanced(data)):
         return []
     stored = parts._replace(matrix=stored_weights(parts.matrix, micro.isa, rounded))
-    return [Literal(each)() for each in stored.operands(micro)]
+    return [Literal(each)() for each in (Pack(micro.columns).evaluate(stored.matrix), *stored.factors(micro))]
 
 
 def _converted(x: Instruction, dtype: DType) -> Instruction:

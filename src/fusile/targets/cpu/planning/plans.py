@@ -100,6 +100,7 @@ def crossed_plans(at: Instruction, isa: Isa, threads: int, narrow: DType | None 
     for rows in _CROSSED_ROWS:
         down = max(sizes.batch * ceil(sizes.rows / rows), 1)
         width = min(max(panels // ceil(wanted / down), 1), _CROSSED_PANELS) if threads > 1 else _CROSSED_PANELS
+        width = _in_streams(width) if isinstance(at.op, DequantizingMatMul) else width
         cost = crossed_cost(sizes, micro, narrow is not None, rows, max(threads / down, 1))
         ranked.append((cost, Plan(micro, rows, width, _CROSSED_DEPTH)))
     [(least, _), *_] = _ranked(at, isa, threads, narrow)
@@ -127,7 +128,8 @@ def _direct_plans(
     if isinstance(at.op, DequantizingMatMul):
         of_bytes = block_microkernel(isa) if at.op.block else None
         of_floats = (x for x in microkernels_for(isa, at.dtype, at.dtype) if x.columns <= _DEQUANTIZED_COLUMNS)
-        yield 0, _blocks(at, sizes, of_bytes or next(of_floats), threads)
+        micro = of_bytes or next(of_floats)
+        yield direct_cost(sizes, micro, halved=False), _blocks(at, sizes, micro, threads)
         return
     integers = isinstance(at.op, IntegerMatMul | IntegerConvolution)
     pairs = narrow is not None and narrow == BFLOAT16
@@ -162,10 +164,15 @@ def _blocks(at: Instruction, sizes: Sizes, micro: Microkernel, threads: int) -> 
             width = ceil(width / 2)
         else:
             rows = ceil(rows / micro.rows / 2) * micro.rows
-    if isinstance(at.op, DequantizingMatMul) and not at.op.block:  # a single row would do the missing ones' work anyway
-        return Plan(micro, rows, ceil(width / NARROW_STREAMS) * NARROW_STREAMS, depth)
+    if isinstance(at.op, DequantizingMatMul) and not at.op.block:
+        return Plan(micro, rows, _in_streams(width), depth)
     fair = (fewer for fewer in range(width, width // 2, -1) if ceil(panels / fewer) % min(threads, wanted) == 0)
     return Plan(micro, rows, next(fair, width), depth)
+
+
+def _in_streams(panels: int) -> int:
+    """A single row would do the missing ones' work anyway."""
+    return ceil(panels / NARROW_STREAMS) * NARROW_STREAMS
 
 
 def _is_one_task(at: Instruction, sizes: Sizes) -> bool:
