@@ -69,7 +69,7 @@ def test_a_flattened_product_keeps_its_epilogue(engines):
 
 def test_an_encoder_has_fused_attention(engines):
     module = transformers.BertModel(transformers.BertConfig(**SMALL)).eval()
-    assert_like_eager(module, torch.randint(99, (3, 12)), torch.ones(3, 12, dtype=torch.int64).tril(6))
+    assert_like_eager(module, torch.randint(99, (3, 20)), torch.ones(3, 20, dtype=torch.int64).tril(6))
     [engine] = engines
     assert engine.host_steps == [] and operators_of(engine).count("online_attention") == 2
 

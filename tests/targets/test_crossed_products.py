@@ -115,10 +115,12 @@ def test_it_joins_a_band(always, monkeypatch, rng):
     assert_same(compile_for(model, WIDE).run(feeds), run_onnxruntime(model, feeds), floor=10)
 
 
+SCAN = """g (float[{0}] h, float[t, {0}] x) => (y) {{
+    y = Scan<num_scan_inputs=1, body = step (a, b) => (c) {{ p = MatMul(a, w) s = Add(p, b) c = Tanh(s) }}>(h, x) }}"""
+
+
 def test_it_joins_a_fused_scan(always, rng):
-    text = """g (float[n, 40] h, float[t, n, 40] x) => (y) {
-        y = Scan<num_scan_inputs=1, body = step (a, b) => (c) { p = MatMul(a, w) s = Add(p, b) c = Tanh(s) }>(h, x) }"""
-    model = parse_model(text, weights={"w": rng.standard_normal((40, 40), np.float32) / 9})
+    model = parse_model(SCAN.format("n, 40"), weights={"w": rng.standard_normal((40, 40), np.float32) / 9})
     text, engine = str(lowered(model)), compile_for(model, WIDE)
     assert "fused_scan" in text and "crossed_matmul" in text
     for batch in (1, 2, 21):
@@ -144,6 +146,26 @@ def test_no_scale_of_a_row_a_line_or_a_column_harms_another(kind, rng):
     x, w = (a * rows[:, None] / lines).astype(np.float32), (b * lines[:, None] * columns).astype(np.float32)
     sizes = np.outer(np.linalg.norm(a, axis=1) * rows, np.linalg.norm(b, axis=0) * columns)
     assert (abs(crossed(w)(x) - x.astype(float) @ w) <= 8 * EPSILON * sizes).all()
+
+
+@pytest.mark.parametrize("count", [1, 2, 9, 100])
+@pytest.mark.parametrize("size", [3e3, 1e6, 1.7e9])
+def test_a_result_does_not_suffer_from_large_features_that_it_ignores(count, size, rng):
+    w, x = rng.standard_normal((256, 256)) / 16, rng.standard_normal((64, 256))
+    w[:count, 128:], x[:, :count] = 0, size * rng.uniform(0.5, 1, count)
+    assert_same(crossed(w)(x)[:, 128:], (x @ w)[:, 128:].astype(np.float32), 5e-5, 1)
+
+
+def test_two_outliers_in_a_pair_do_not_stay_in_the_sums(rng):
+    w, x = rng.standard_normal((4096, 256)).astype("f"), rng.standard_normal((64, 4096)).astype("f")
+    x[:, :2] = 1000
+    expected = x.astype(float) @ w
+    assert np.linalg.norm(crossed(w)(x) - expected) < 8 * EPSILON * np.linalg.norm(expected)
+
+
+def test_a_bag_of_a_few_rows_keeps_its_zeros(rng):
+    w, x = rng.random((256, 256)) * (rng.random((256, 256)) < 0.75), rng.random((64, 256)) < 0.01
+    np.testing.assert_array_equal(np.sign(crossed(w)(x)), np.sign(x @ w))
 
 
 def test_a_row_is_the_same_beside_any_others(rng):
@@ -177,6 +199,7 @@ UNFIT = {
     "huge": lambda w: w * 1e25,
     "tiny": lambda w: w * 1e-35,
     "zeros": np.zeros_like,
+    "whole numbers": np.sign,
 }
 
 
@@ -210,3 +233,12 @@ def test_tuning_may_choose_either_way(rng, tmp_path, monkeypatch):
     w, x = rng.standard_normal((200, 256), np.float32), rng.standard_normal((50, 256), np.float32)
     model = parse_model("g (float[50, 256] x) => (y) { y = Gemm<transB=1>(x, w) }", weights={"w": w})
     assert_same(fusile.compile(model, tune=True).run({"x": x}), [x @ w.T], floor=16)
+
+
+def test_tuning_times_a_plan_that_was_made_for_other_threads(rng, tmp_path, monkeypatch):
+    monkeypatch.setenv("FUSILE_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(plans, "crossed_cost", lambda sizes, micro, halved, rows, copies: 0 if copies == 1 else np.inf)
+    model = parse_model(SCAN.format("24, 128"), weights={"w": rng.standard_normal((128, 128), np.float32) / 16})
+    x = rng.standard_normal((3, 24, 128), np.float32)
+    feeds = {"h": x[0], "x": x}
+    assert_same(fusile.compile(model, threads=2, tune=True).run(feeds), run_onnxruntime(model, feeds), floor=1)

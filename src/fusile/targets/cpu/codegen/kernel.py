@@ -71,7 +71,7 @@ class Kernel(Function):
         return self.sizes[size]
 
     def scratch(self, dtype: DType, *dims: Size) -> Tensor:
-        """Memory that belongs to this task until it ends."""
+        """Memory that belongs to this thread until the launch ends."""
         shape = Shape(dtype, dims)
         with self.at_entry():
             pointer: Pointer = (self._scratch + self.scratch_bytes).cast(dtype)
@@ -116,7 +116,7 @@ class Kernel(Function):
         self._shared = outer
 
     def last_index(self, cost: Size) -> Value:
-        """Before a `parallel` loop: the flat index whose work is still in the scratch, or one that is out of range."""
+        """Before a `parallel` loop of this `cost`: the flat index that this thread took last, or one out of range."""
         return self.index(-1) if self._shared else (self._previous_task + 1) * _share(cost) - 1
 
     @contextmanager

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 from fusile.ir.dims import ceil_divide, product
 from fusile.ir.dtypes import FLOAT32, INT64
@@ -10,7 +9,7 @@ from fusile.ir.shape import Shape
 from fusile.targets.cpu.codegen.kernel import CACHE_LINE, Kernel
 from fusile.targets.cpu.codegen.tensor import Lanes, Tensor, merge_axes
 from fusile.targets.cpu.codegen.value import Value
-from fusile.targets.cpu.kernels.balancing import BY_ROW, IS_CROSSED, balance_routine
+from fusile.targets.cpu.kernels.balancing import balance_routine
 from fusile.targets.cpu.kernels.blocked import BlockedProduct, Task
 from fusile.targets.cpu.kernels.dequantizing_products import DequantizingProduct
 from fusile.targets.cpu.kernels.epilogue import Epilogue
@@ -19,52 +18,50 @@ from fusile.targets.cpu.kernels.registry import kernel
 from fusile.targets.cpu.microkernels.routines import Piece, call_strip
 from fusile.targets.cpu.ops.crossed import (
     FACTOR,
+    IS_CROSSED,
+    NUMBERS,
     OWN_TERM,
+    Crossed,
     CrossedConvolution,
     CrossedDequantizingMatMul,
     CrossedMatMul,
 )
-from fusile.targets.cpu.ops.packed import Blocked
 
 _LINE = CACHE_LINE // FLOAT32.itemsize
 
 
 @kernel(CrossedMatMul)
-def crossed_matmul(k: Kernel, op: CrossedMatMul, result: Epilogue, a: Tensor, panels: Tensor, *factors: Tensor) -> None:
-    _OfFloats(k, op, result, a, factors, panels, 0).write()
+def crossed_matmul(k: Kernel, op: CrossedMatMul, result: Epilogue, a: Tensor, *weights: Tensor) -> None:
+    _OfFloats(k, op, result, a, weights).write()
 
 
 @kernel(CrossedConvolution)
 def crossed_convolution(k: Kernel, op: CrossedConvolution, result: Epilogue, x: Tensor, *weights: Tensor) -> None:
-    _OfFloats(k, op, *as_matrices(op, result, x), weights[1:], weights[0], 1).write()
+    _OfFloats(k, op, *as_matrices(op, result, x), weights).write()
 
 
 @kernel(CrossedDequantizingMatMul)
 def crossed_levels(k: Kernel, op: CrossedDequantizingMatMul, result: Epilogue, a: Tensor, *weights: Tensor) -> None:
-    _OfLevels(k, op, result, a, weights[-2:], weights[:-2]).write()
+    _OfLevels(k, op, result, a, weights).write()
 
 
 class _Crossed(BlockedProduct):
-    """Neighbouring tasks share their rows, so that one copy serves all that a thread takes of them.
+    """Neighbouring tasks share their rows, so that one copy serves all that a thread takes of them."""
 
-    It goes before the class that reads the panels, which gets the `others`.
-    """
-
-    def __init__(
-        self, k: Kernel, op: Blocked, result: Epilogue, a: Tensor, factors: Sequence[Tensor], *others: Any
-    ) -> None:
-        self.source, (self.lines, self.by_column) = a, factors
+    def _as_copied(self, k: Kernel, op: Crossed, result: Epilogue, a: Tensor, weights: Sequence[Tensor]) -> Tensor:
+        """The left operand, with the strides that its copies will have."""
+        self.source, self.has_zeros, (*_, self.lines, self.by_column) = a, op.has_zeros, weights
         self.row_axes = axes = range(len(self.lines.dims) - 1, len(result.result.dims) - 1)
         depth, span = self.lines.dims[-1], op.microkernel_on(k.isa, FLOAT32).chain * _LINE
-        stride = (ceil_divide(depth + span, 2 * _LINE) * 2 + 1) * _LINE  # an odd number of lines spreads over the cache
-        strides = *[0] * axes.start, *Shape(FLOAT32, (*a.dims[axes.start : axes.stop], stride)).strides
-        super().__init__(k, op, result, a.viewed(Shape(FLOAT32, (*a.dims[: axes.stop], depth), strides)), *others)
-        self.copies, self.by_row = (k.scratch(FLOAT32, self.height, length) for length in (stride, BY_ROW))
-        self.run_ends = k.scratch(INT64, self.height)  # of rows that are all crossed, or all not
+        self.stride = (ceil_divide(depth + span, 2 * _LINE) * 2 + 1) * _LINE  # odd lines spread over the cache's sets
+        strides = *[0] * axes.start, *Shape(FLOAT32, (*a.dims[axes.start : axes.stop], self.stride)).strides
+        return a.viewed(Shape(FLOAT32, (*a.dims[: axes.stop], depth), strides))
 
     def write(self) -> None:
         k, down, across = self.k, self.row_blocks.blocks, self.column_blocks.blocks
-        copied = k.var((k.last_index(self.cost) + across) // across - 1)
+        self.copies, self.by_row = (k.scratch(FLOAT32, self.height, length) for length in (self.stride, len(NUMBERS)))
+        self.run_ends = k.scratch(INT64, self.height)  # of rows that are all crossed, or all not
+        copied = k.var((k.last_index(self.cost) + across) // across - 1)  # a division that leaves -1 as it is
         with k.parallel([product(self.batch) * down, across], self.cost) as (block, column_block):
             *batch, row_block = k.unravel(block, [*self.batch, down])
             rows, (first, last) = self.rows_of(row_block), self.column_blocks.bounds(column_block)
@@ -82,8 +79,8 @@ class _Crossed(BlockedProduct):
         k.list_offsets(starts, first_row, rows, row_dims, row_strides)
         k.list_offsets(taps, 0, product(dims), dims, strides[: len(dims)])
         source = self.source.at(*batch).pointer, rows, starts.pointer, product(dims), taps.pointer, run
-        target = self.copies.pointer, self.copies.shape.strides[0], self.by_row.pointer
-        k.invoke(balance_routine(self.tile), *source, self.lines.at(*batch).pointer, *target)
+        target = self.copies.pointer, self.stride, self.by_row.pointer
+        k.invoke(balance_routine(self.tile, self.has_zeros), *source, self.lines.at(*batch).pointer, *target)
         if self.may_be_one_row:
             with k.when(rows.equals(1)):  # memory sets its pace, and `row_routine` does not cross
                 self.by_row[0, IS_CROSSED] = self.by_row[0, OWN_TERM] = k.constant(0, FLOAT32)
@@ -122,8 +119,12 @@ class _Crossed(BlockedProduct):
 
 
 class _OfFloats(_Crossed, PackedProduct):
-    pass
+    def __init__(self, k: Kernel, op: Crossed, result: Epilogue, a: Tensor, weights: Sequence[Tensor]) -> None:
+        super().__init__(k, op, result, self._as_copied(k, op, result, a, weights), weights[0], self.row_axes.start)
 
 
 class _OfLevels(_Crossed, DequantizingProduct):
-    pass
+    def __init__(
+        self, k: Kernel, op: CrossedDequantizingMatMul, result: Epilogue, a: Tensor, weights: Sequence[Tensor]
+    ) -> None:
+        super().__init__(k, op, result, self._as_copied(k, op, result, a, weights), weights[:-2])

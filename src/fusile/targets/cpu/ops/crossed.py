@@ -8,14 +8,15 @@ import numpy as np
 from fusile.ir.dtypes import FLOAT32, INT32, Array
 from fusile.ir.shape import Shape
 from fusile.targets.cpu.microkernels.microkernel import Microkernel
-from fusile.targets.cpu.ops.packed import Pack, PackedConvolution, PackedMatMul
+from fusile.targets.cpu.ops.packed import Blocked, Pack, PackedConvolution, PackedMatMul
 from fusile.targets.cpu.ops.packed_quantized import PackedDequantizingMatMul
 
-OWN_TERM, FACTOR = range(
-    2
-)  # of a row or a column: the sum of its crossed elements' products, and what it was scaled by
+# A column has the first two of these numbers, and a row all three: the sum of its crossed elements' products, what it
+# was divided by, and 1 or 0.
+OWN_TERM, FACTOR, IS_CROSSED = NUMBERS = range(3)
 
 _LEAST_SQUARE = 2.0**-80  # that a factor makes up for
+_CHANCE_ZEROS = 1e-5  # a share, ten times that of float16 weights
 _SMALL = 2.0**-6  # of a balanced weight. One in eighty is less, if they are normally distributed
 _MOST_SMALL, _MOST_SMALL_IN_COLUMN = 0.35, 0.5  # shares, which leave room for the zeros of 4-bit weights
 
@@ -30,6 +31,7 @@ class Balanced(NamedTuple):
     lines: Array
     matrix: Array
     columns: Array
+    has_zeros: bool  # more than chance makes, so that some results ignore some activations
 
     def factors(self, micro: Microkernel) -> tuple[Array, Array]:
         """The last two operands of a crossed product."""
@@ -45,11 +47,15 @@ class Balanced(NamedTuple):
 
 
 def balanced(weights: Array, group: int = 0) -> Balanced | None:
-    """None if they are sparse: a result must not suffer from the rounding of large activations that it ignores.
+    """None if they are sparse, since a result must not suffer from the rounding of activations that it ignores; or if
+    they are whole numbers, whose sums may be counted on to be exact.
 
     The lines of a quantized `group` have one factor, which is positive, so that their scales can take it.
     """
-    live_lines, live_columns = map((weights != 0).any, (-1, -2))
+    if all(np.array_equal(part, np.rint(part)) for part in (weights.flat[:64], weights)):
+        return None
+    live_lines, live_columns = map((live := weights != 0).any, (-1, -2))
+    has_zeros = np.count_nonzero(live) < (1 - _CHANCE_ZEROS) * (live_lines.sum(-1) * live_columns.sum(-1)).sum()
     with np.errstate(all="ignore"):
         squares = np.square(weights)
         columns = _root_mean(squares.swapaxes(-1, -2), np.ones_like(live_lines, FLOAT32), live_lines)
@@ -60,13 +66,13 @@ def balanced(weights: Array, group: int = 0) -> Balanced | None:
             lines *= np.random.default_rng(0).choice(np.array([-1, 1], FLOAT32), lines.shape[-1])
         matrix = np.multiply(weights, 1 / columns[..., np.newaxis, :], out=squares)
         matrix *= 1 / lines[..., np.newaxis]
-    large = ((matrix > _SMALL) | (matrix < -_SMALL)).sum(-2, INT32)
+    large = (matrix > _SMALL).sum(-2, INT32) + (matrix < -_SMALL).sum(-2, INT32)
     small = (1 - large / np.maximum(live_lines.sum(-1, keepdims=True), 1))[live_columns]
     finite = np.isfinite(lines).all() and np.isfinite(columns).all()
-    if not finite or not small.size or small.mean() > _MOST_SMALL or small.max() > _MOST_SMALL_IN_COLUMN:
+    if not finite or small.mean() > _MOST_SMALL or small.max() > _MOST_SMALL_IN_COLUMN:
         return None
     greatest = abs(lines).max()  # which goes to the columns, so that no activation overflows
-    return Balanced(lines / greatest * live_lines, matrix, columns * greatest * live_columns)
+    return Balanced(lines / greatest * live_lines, matrix, columns * greatest * live_columns, bool(has_zeros))
 
 
 def _root_mean(squares: Array, factors: Array, live: Array, group: int = 0) -> Array:
@@ -80,7 +86,12 @@ def _root_mean(squares: Array, factors: Array, live: Array, group: int = 0) -> A
 
 
 @dataclass(frozen=True, kw_only=True)
-class CrossedMatMul(PackedMatMul, name="crossed_matmul"):
+class Crossed(Blocked):
+    has_zeros: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class CrossedMatMul(PackedMatMul, Crossed, name="crossed_matmul"):
     """`op(a, panels, *factors)`, of `Balanced` weights."""
 
     def infer(self, a: Shape, panels: Shape, *factors: Shape) -> Shape:
@@ -91,7 +102,7 @@ class CrossedMatMul(PackedMatMul, name="crossed_matmul"):
 
 
 @dataclass(frozen=True, kw_only=True)
-class CrossedConvolution(PackedConvolution, name="crossed_convolution"):
+class CrossedConvolution(PackedConvolution, Crossed, name="crossed_convolution"):
     """Likewise, for each group."""
 
     def infer(self, x: Shape, panels: Shape, *factors: Shape) -> Shape:
@@ -102,7 +113,7 @@ class CrossedConvolution(PackedConvolution, name="crossed_convolution"):
 
 
 @dataclass(frozen=True, kw_only=True)
-class CrossedDequantizingMatMul(PackedDequantizingMatMul, name="crossed_dequantizing_matmul"):
+class CrossedDequantizingMatMul(PackedDequantizingMatMul, Crossed, name="crossed_dequantizing_matmul"):
     """`op(a, levels, scales[, zeros], *factors)`"""
 
     def evaluate(self, a: Array, *panels: Array) -> Array:

@@ -1,5 +1,8 @@
 """Putting the quantized products into the forms that have kernels."""
 
+from collections.abc import Callable
+from functools import cache, partial
+
 import numpy as np
 
 from fusile.ir.builtins import Literal
@@ -31,7 +34,7 @@ from fusile.targets.cpu.ops.packed_quantized import (
 from fusile.targets.cpu.ops.winograd import tiled_axes
 from fusile.targets.cpu.passes.pack_integer_blocks import pack_block_matmul
 from fusile.targets.cpu.passes.pack_weights import padded_pixels
-from fusile.targets.cpu.planning.plans import Plan, Planner, crossed_plans, likeliest, plans_for
+from fusile.targets.cpu.planning.plans import Plan, Planner, likeliest, plans_for
 
 
 def pack_quantized(module: Module, isa: Isa, threads: int = 1, choose: Planner = likeliest) -> None:
@@ -126,12 +129,13 @@ def _dequantizing_matmul(at: Instruction, isa: Isa, threads: int, choose: Planne
     op = at.op
     assert isinstance(op, DequantizingMatMul)
     levels, scales, zeros = (x.op.evaluate() for x in at.inputs[1:])
-    crossed = crossed_plans(at, isa, threads)
-    parts = balanced(op.weights(levels, scales, zeros), op.group) if crossed else None
-    plan = choose(at, [*(crossed if parts else []), *plans_for(at, isa, threads)])
-    kind, micro, factors = PackedDequantizingMatMul, plan.microkernel, list[Array]()
-    if parts and isinstance(micro, CrossedSums):
-        kind, scales, factors = CrossedDequantizingMatMul, parts.scales(scales, op.group), [*parts.factors(micro)]
+    balance = cache(lambda: balanced(op.weights(levels, scales, zeros), op.group))
+    plan = choose(at, plans_for(at, isa, threads, balance=balance))
+    kind: Callable[..., PackedDequantizingMatMul] = PackedDequantizingMatMul
+    micro, factors = plan.microkernel, list[Array]()
+    if isinstance(micro, CrossedSums) and (parts := balance()):
+        kind = partial(CrossedDequantizingMatMul, has_zeros=parts.has_zeros)
+        scales, factors = parts.scales(scales, op.group), [*parts.factors(micro)]
     per_line, arrays = stored_levels(levels, scales, zeros, op.group)
     packed = kind(columns=levels.shape[1], group=op.group, per_line=per_line, **plan.attributes)
     return packed(at.inputs[0], *(Literal(each)() for each in (*map(Pack(micro.columns).evaluate, arrays), *factors)))

@@ -1,6 +1,8 @@
 """Putting matrix products and convolutions into the forms that have kernels."""
 
+from functools import cache
 from math import gcd
+from typing import NamedTuple
 
 import numpy as np
 
@@ -32,7 +34,7 @@ from fusile.targets.cpu.ops.packed import (
     narrow_filters,
 )
 from fusile.targets.cpu.ops.winograd import FILTER_TRANSFORMS, WinogradConvolution, transform_weights
-from fusile.targets.cpu.planning.plans import Planner, crossed_plans, likeliest, plans_for
+from fusile.targets.cpu.planning.plans import Planner, likeliest, plans_for
 
 _DIRECT_ROWS = 256  # with more, packing once beats packing for each block of rows
 _LEAST_SCALE = 2.0**-64  # that keeps an eight-bit float far from the subnormal numbers
@@ -56,6 +58,19 @@ def widen_sums(module: Module) -> None:
     rewrite(module, [_widen])
 
 
+class _CrossedWeights(NamedTuple):
+    operands: list[Instruction]
+    has_zeros: bool
+
+    @staticmethod
+    def of(matrix: Instruction, isa: Isa, rounded: DType | None) -> "_CrossedWeights | None":
+        if (data := _known(matrix)) is None or not (parts := balanced(data)):
+            return None
+        [micro], stored = CrossedSums.tiles(isa, FLOAT32), stored_weights(parts.matrix, isa, rounded)
+        arrays = Pack(micro.columns).evaluate(stored), *parts._replace(matrix=stored).factors(micro)
+        return _CrossedWeights([Literal(each)() for each in arrays], parts.has_zeros)
+
+
 def pack_weights(
     module: Module, isa: Isa, threads: int = 1, choose: Planner = likeliest, narrow: DType | None = None
 ) -> None:
@@ -63,22 +78,25 @@ def pack_weights(
 
     With `narrow`, packed weights are rounded to that type, and both operands where a microkernel multiplies it.
     """
-    packed: dict[tuple[Instruction, Pack | Microkernel, DType | None], list[Instruction]] = {}
+    packed: dict[tuple[Instruction, Pack, DType | None], Instruction] = {}
+    crossed: dict[tuple[Instruction, DType | None], _CrossedWeights | None] = {}
 
-    def right_operands(at: Instruction, micro: Microkernel, rounded: DType | None) -> list[Instruction]:
-        """There are none for `CrossedSums`, unless the weights can be balanced."""
-        matrix, op = _matrix_of(at), Pack(micro.columns, pairs=micro.per_word == 2, lines=micro.lines)
-        key = matrix, micro if isinstance(micro, CrossedSums) else op, rounded
-        if not ((operands := packed.pop(key, [])) and all(x.module for x in operands)):
-            if isinstance(micro, CrossedSums):
-                operands = _crossed_operands(matrix, micro, rounded)
-            elif (data := _known(matrix)) is None:
-                operands = [op(matrix)]
-            else:
-                operands = [Literal(op.evaluate(data if op.pairs else stored_weights(data, isa, rounded)))()]
+    def panels(matrix: Instruction, micro: Microkernel, rounded: DType | None) -> Instruction:
+        op = Pack(micro.columns, pairs=micro.per_word == 2, lines=micro.lines)
+        if not ((result := packed.pop((matrix, op, rounded), None)) and result.module):
+            result = op(matrix)
+            if (data := _known(matrix)) is not None:
+                result = Literal(op.evaluate(data if op.pairs else stored_weights(data, isa, rounded)))()
         if len(matrix.readers) > 1:  # after its last reader, the original may be freed
-            packed[key] = operands
-        return operands
+            packed[matrix, op, rounded] = result
+        return result
+
+    def crossed_weights(matrix: Instruction, rounded: DType | None) -> _CrossedWeights | None:
+        if not ((result := crossed.pop((matrix, rounded), None)) and result.operands[0].module):
+            result = _CrossedWeights.of(matrix, isa, rounded)
+        if len(matrix.readers) > 1:
+            crossed[matrix, rounded] = result
+        return result
 
     @rule(MatMul, Convolution)
     def pack(at: Instruction) -> Instruction | None:
@@ -88,20 +106,20 @@ def pack_weights(
             return _with_channel_vectors(at)
         rounded = narrow if narrow is not None and can_narrow(at, narrow) else None
         exact = at.dtype == FLOAT32 and all(map(holds_bfloat16, at.inputs))
-        request = at, isa, threads, BFLOAT16 if exact else rounded
-        crossed = crossed_plans(*request)
-        operands = right_operands(at, crossed[0].microkernel, rounded) if crossed else []
-        plan, (x, weights) = choose(at, [*(crossed if operands else []), *plans_for(*request)]), at.inputs
+        balance = cache(lambda: crossed_weights(_matrix_of(at), rounded))
+        plan, (x, weights) = choose(at, plans_for(at, isa, threads, BFLOAT16 if exact else rounded, balance)), at.inputs
         micro = plan.microkernel
+        parts = balance() if isinstance(micro, CrossedSums) else None
         if isinstance(op := at.op, MatMul):
-            if isinstance(micro, CrossedSums):
-                return CrossedMatMul(columns=weights.dims[-1], **plan.attributes)(x, *operands)
+            if parts:
+                crossed_op = CrossedMatMul(columns=weights.dims[-1], has_zeros=parts.has_zeros, **plan.attributes)
+                return crossed_op(x, *parts.operands)
             x = _converted(x, micro.dtype)
             if _known(weights) is None and typical(at.dims[-2]) <= _DIRECT_ROWS:
                 scale, weights = _without_scale(weights)
                 return DirectMatMul(repeat=op.repeat, scale=scale, **plan.attributes)(x, weights)
             product_op = PackedMatMul(repeat=op.repeat, columns=weights.dims[-1], **plan.attributes)
-            return product_op(x, *right_operands(at, micro, rounded))
+            return product_op(x, panels(weights, micro, rounded))
         assert isinstance(op, Convolution)
         filters, _, *window = weights.dims
         shared = {
@@ -119,9 +137,9 @@ def pack_weights(
             )
             return tiled(x, Literal(data)())
         pixels = _converted(padded_pixels(x, op, Literal(np.zeros((), x.dtype))()), micro.dtype)
-        if isinstance(micro, CrossedSums):
-            return CrossedConvolution(**shared)(pixels, *operands)
-        return PackedConvolution(**shared)(pixels, *right_operands(at, micro, rounded))
+        if parts:
+            return CrossedConvolution(has_zeros=parts.has_zeros, **shared)(pixels, *parts.operands)
+        return PackedConvolution(**shared)(pixels, panels(_matrix_of(at), micro, rounded))
 
     rewrite(module, [pack])
 
@@ -134,13 +152,6 @@ def _matrix_of(at: Instruction) -> Instruction:
     (filters, *window), groups = weights.dims, at.op.groups
     by_window = Transpose((0, *range(2, weights.shape.rank), 1))(weights)
     return Transpose((0, 2, 1))(Reshape((groups, filters // groups, product(window)))(by_window))
-
-
-def _crossed_operands(matrix: Instruction, micro: Microkernel, rounded: DType | None) -> list[Instruction]:
-    if (data := _known(matrix)) is None or not (parts := balanced(data)):
-        return []
-    stored = parts._replace(matrix=stored_weights(parts.matrix, micro.isa, rounded))
-    return [Literal(each)() for each in (Pack(micro.columns).evaluate(stored.matrix), *stored.factors(micro))]
 
 
 def _converted(x: Instruction, dtype: DType) -> Instruction:

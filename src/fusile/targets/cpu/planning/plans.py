@@ -72,12 +72,21 @@ def likeliest(at: Instruction, plans: list[Plan]) -> Plan:
     return plans[0]
 
 
-def plans_for(at: Instruction, isa: Isa, threads: int, narrow: DType | None = None) -> list[Plan]:
+def plans_for(
+    at: Instruction, isa: Isa, threads: int, narrow: DType | None = None, balance: Callable[[], object] | None = None
+) -> list[Plan]:
     """For a matmul or a convolution that is not depthwise, whose operands may be rounded to `narrow`.
 
-    The first is the best guess; tuning tries the others.
+    The first is the best guess; tuning tries the others. It is crossed only if `balance` gives weights for that. Since
+    that takes time, it is not asked unless such a plan would win.
     """
-    best, *others = (plan for _, plan in _ranked(at, isa, threads, narrow))
+    sizes = Sizes.of(at)
+    ranked = [*_direct_plans(at, sizes, isa, threads, narrow), *_winograd_plans(at, sizes, isa, threads)]
+    least = min(cost for cost, _ in ranked)
+    crossed = [pair for pair in _crossed_plans(at, sizes, isa, threads, narrow) if pair[0] * _OTHER_TILE < least]
+    if crossed and balance and balance():
+        ranked += crossed
+    best, *others = (plan for _, plan in sorted(ranked, key=lambda pair: pair[0]))
     step = best.microkernel.rows
     nearby = [
         replace(best, rows=max(best.rows // step // 2, 1) * step),
@@ -87,30 +96,6 @@ def plans_for(at: Instruction, isa: Isa, threads: int, narrow: DType | None = No
         replace(best, panels=2 * best.panels),
     ]
     return list(dict.fromkeys([best, *others, *nearby]))
-
-
-def crossed_plans(at: Instruction, isa: Isa, threads: int, narrow: DType | None = None) -> list[Plan]:
-    """Those that promise more than any of `plans_for`, the best first. They need weights that can be balanced."""
-    one_matrix = isinstance(at.op, Convolution) or at.inputs[1].shape.rank == 2
-    if not isa.has_own_adders or at.dtype != FLOAT32 or not one_matrix:
-        return []
-    sizes, [micro] = Sizes.of(at), CrossedSums.tiles(isa, FLOAT32)
-    panels, wanted = ceil(sizes.columns / micro.columns), _TASKS_PER_THREAD * threads
-    ranked = []
-    for rows in _CROSSED_ROWS:
-        down = max(sizes.batch * ceil(sizes.rows / rows), 1)
-        width = min(max(panels // ceil(wanted / down), 1), _CROSSED_PANELS) if threads > 1 else _CROSSED_PANELS
-        width = _in_streams(width) if isinstance(at.op, DequantizingMatMul) else width
-        cost = crossed_cost(sizes, micro, narrow is not None, rows, max(threads / down, 1))
-        ranked.append((cost, Plan(micro, rows, width, _CROSSED_DEPTH)))
-    [(least, _), *_] = _ranked(at, isa, threads, narrow)
-    return [plan for cost, plan in sorted(ranked, key=lambda pair: pair[0]) if cost * _OTHER_TILE < least]
-
-
-def _ranked(at: Instruction, isa: Isa, threads: int, narrow: DType | None) -> list[tuple[float, Plan]]:
-    sizes = Sizes.of(at)
-    plans = [*_direct_plans(at, sizes, isa, threads, narrow), *_winograd_plans(at, sizes, isa, threads)]
-    return sorted(plans, key=lambda pair: pair[0])
 
 
 def _best_tiles(
@@ -141,6 +126,21 @@ def _direct_plans(
     if units and sizes.depth and (_fits_bytes(at.inputs[1].op.evaluate()) if integers else pairs):
         for cost, micro in _best_tiles(units, sizes.columns, partial(matrix_unit_cost, sizes))[:1]:
             yield cost, _unit_blocks(sizes, micro, threads)
+
+
+def _crossed_plans(
+    at: Instruction, sizes: Sizes, isa: Isa, threads: int, narrow: DType | None
+) -> Iterator[tuple[float, Plan]]:
+    one_matrix = isinstance(at.op, Convolution) or at.inputs[1].shape.rank == 2
+    if not isa.has_own_adders or at.dtype != FLOAT32 or not one_matrix:
+        return
+    [micro] = CrossedSums.tiles(isa, FLOAT32)
+    panels, wanted = ceil(sizes.columns / micro.columns), _TASKS_PER_THREAD * threads
+    for rows in _CROSSED_ROWS:
+        down = max(sizes.batch * ceil(sizes.rows / rows), 1)
+        width = min(max(panels // ceil(wanted / down), 1), _CROSSED_PANELS) if threads > 1 else _CROSSED_PANELS
+        plan = Plan(micro, rows, _in_streams(width) if isinstance(at.op, DequantizingMatMul) else width, _CROSSED_DEPTH)
+        yield crossed_cost(sizes, micro, narrow is not None, rows, max(threads / down, 1)), plan
 
 
 def _fits_bytes(weights: Array) -> bool:
