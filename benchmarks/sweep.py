@@ -107,7 +107,7 @@ THRESHOLDS = {  # within fusile.targets.cpu: the other values, and the layers th
     "kernels.attention._SCORES_SHARE": ([0.25, 0.75], "rows*"),
     "kernels.online_attention._KEYS": ([48, 192], "attention*"),
     "kernels.online_attention._MOST_QUERIES": ([64, 1024], "attention*"),
-    "passes.fuse_depthwise._LEAST_SHARE": ([0.25, 100], "depthwise*"),
+    "passes.fuse_depthwise._LEAST_BYTES": ([128 << 10, 1 << 30], "depthwise*"),
     "passes.fuse_depthwise._LINES_PER_HALO": ([6, 24], "depthwise*"),
 }
 

@@ -37,7 +37,7 @@ def kernels_after_check(model, *shapes, isa=WIDTHS["8 lanes"], threads=2):
 
 @pytest.mark.parametrize("seed", range(15))
 def test_any_window_at_any_size(seed, monkeypatch):
-    for threshold, value in {"_LINES_PER_HALO": 1, "_LEAST_SHARE": 0, "_LEAST_WIDTH": 0}.items():
+    for threshold, value in {"_LINES_PER_HALO": 1, "_LEAST_BYTES": 0, "_LEAST_WIDTH": 0}.items():
         monkeypatch.setattr(fuse_depthwise, threshold, value)
     rng, first = np.random.default_rng(seed), (1, 3)[seed % 2]
     geometry = {name: rng.integers(1, 4, 2).tolist() for name in ("strides", "dilations")}

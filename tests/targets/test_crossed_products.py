@@ -108,7 +108,7 @@ def test_quantized_weights_stay_narrow(seed, always):
 
 
 def test_it_joins_a_band(always, monkeypatch, rng):
-    monkeypatch.setattr(fuse_depthwise, "_LEAST_SHARE", 0)
+    monkeypatch.setattr(fuse_depthwise, "_LEAST_BYTES", 0)
     model, feeds = block(rng, "n, 5, 50, 50", 150), {"x": rng.standard_normal((2, 5, 50, 50), np.float32)}
     text = str(lowered(model))
     assert "banded_convolutions" in text and text.count("crossed_convolution") == 2

@@ -56,6 +56,22 @@ def test_both_operands_are_rounded_and_the_sums_are_not(inputs, node, shapes, rn
 
 
 @needs_instructions
+@pytest.mark.parametrize("depth", [1, 2, 5, 8, 37])
+def test_an_operand_is_rounded_to_the_nearest_even_in_vectors_of_any_length(depth, rng):
+    x = rng.standard_normal((1, depth), np.float32)
+    weights = {"w": np.eye(depth + 1, dtype=np.float32)}
+    text = f"g (float[1, {depth}] x, float[1, 1] z) => (y) {{ a = Neg(x) c = Concat<axis=1>(a, z) y = MatMul(c, w) }}"
+    model, z = parse_model(text, weights=weights), np.zeros((1, 1), np.float32)
+    engine, source = build_engine(open_source(model), target(choose=in_pairs)), fusile.parse_onnx(model)
+    fusile.passes.run_passes(source.main, target(choose=in_pairs).passes())
+    assert ("flush_to_bfloat16" in str(source)) == host_isa().is_x86
+    for first, expected in {1 + 2**-8: -1, 1 + 3 * 2**-8: -1 - 2**-6, 1 + 2**-8 + 2**-20: -1 - 2**-7, 1e-39: 0}.items():
+        x[0, 0] = first
+        for run in (engine.run, source.evaluate)[: 1 + host_isa().is_x86]:
+            assert run({"x": x, "z": z})[0].tolist() == [[expected, *rounded(-x[0, 1:]), 0]]
+
+
+@needs_instructions
 def test_attention_stays_one_kernel():
     source, events = program(ATTENTION.format(repeat=3, shared=2)), []
     engine = build_engine(open_source(source), target(choose=in_pairs))

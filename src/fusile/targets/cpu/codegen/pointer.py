@@ -49,6 +49,12 @@ def rounded_to(value: Value, dtype: DType) -> Value:
     return _decoded(_encoded(value, dtype), dtype) if dtype in (FLOAT16, BFLOAT16) else value
 
 
+def flushed_to_bfloat16(value: Value) -> Value:
+    """As `rounded_to`, for a processor that has an instruction for it."""
+    text = value.function.emit(f"fptrunc {value} to {type_name(BFLOAT16, value.lanes)}")
+    return _decoded(Value(value.function, text, BFLOAT16, value.lanes).bitcast(_UINT16), BFLOAT16)
+
+
 def _opaque(mask: Value) -> Value:
     """The same lanes, by way of an empty piece of assembly that LLVM cannot see through."""
     emit, bits = mask.function.emit, f"i{mask.lanes}"

@@ -20,10 +20,11 @@ from fusile.ops.conversions import BitCast
 from fusile.targets.common.pointwise import Primitives, integer_power, number_in, squaring_step
 from fusile.targets.cpu.codegen import mathlib
 from fusile.targets.cpu.codegen.function import Function
-from fusile.targets.cpu.codegen.pointer import rounded_to
+from fusile.targets.cpu.codegen.pointer import flushed_to_bfloat16, rounded_to
 from fusile.targets.cpu.codegen.tensor import Index, Tensor
 from fusile.targets.cpu.codegen.value import Value
 from fusile.targets.cpu.ops.float8 import RoundToFloat8
+from fusile.targets.cpu.ops.flush import FlushToBfloat16
 from fusile.targets.cpu.ops.lookup import Lookup, is_table
 from fusile.targets.cpu.ops.packed_quantized import RoundToByte
 
@@ -83,6 +84,7 @@ EMITTERS: dict[type[Op], Callable[..., Value]] = {
     pointwise.Tanh: mathlib.tanh,
     pointwise.Erf: mathlib.erf,
     BitCast: Value.bitcast,
+    FlushToBfloat16: flushed_to_bfloat16,
     RoundToByte: _round_to_byte,
     RoundToFloat8: _round_to_float8,
 }

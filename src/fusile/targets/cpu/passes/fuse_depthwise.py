@@ -1,4 +1,4 @@
-"""One kernel of a depthwise convolution and its neighbours, where the images between them overflow the caches."""
+"""One kernel of a depthwise convolution and its neighbours, where the images between them crowd the caches."""
 
 from math import prod
 
@@ -13,7 +13,7 @@ from fusile.targets.cpu.ops.packed_quantized import BlockedIntegers
 from fusile.targets.cpu.ops.staged import Banded
 from fusile.targets.cpu.ops.stages import anchor_of, anchor_operands
 
-_LEAST_SHARE = 1.0  # of all second-level caches, that an image must fill
+_LEAST_BYTES = 512 << 10  # of an image for each thread, unless the second-level cache is smaller
 _WEIGHTS_SHARE = 0.25  # of one such cache, since each line reads them again
 _LEAST_WIDTH = 24  # pixels; a shorter line leaves too much of a product to its last tile
 _LINES_PER_HALO = 12  # the fewest in a band, for each that its neighbour computes too
@@ -21,9 +21,9 @@ _BANDS_PER_THREAD = 4
 
 
 def fuse_depthwise(module: Module, isa: Isa, threads: int) -> None:
-    def overflows(images: Instruction) -> bool:
+    def is_large(images: Instruction) -> bool:
         size = prod(map(typical, images.dims[1:])) * images.dtype.itemsize
-        return size >= _LEAST_SHARE * threads * isa.second_cache and typical(images.dims[3]) >= _LEAST_WIDTH
+        return size >= threads * min(_LEAST_BYTES, isa.second_cache) and typical(images.dims[3]) >= _LEAST_WIDTH
 
     def plain(at: Instruction) -> PackedConvolution | None:
         op, operands = anchor_of(at).op, anchor_operands(at)
@@ -49,8 +49,8 @@ def fuse_depthwise(module: Module, isa: Isa, threads: int) -> None:
             return
         first, _ = anchor_operands(middle)
         lines = _LINES_PER_HALO * halo * threads if threads > 1 else 0
-        joins = plain(first) and len(first.readers) == 1 and overflows(first) and lines <= typical(first.dims[2])
-        after = projection_after(middle) if joins or overflows(middle) else []
+        joins = plain(first) and len(first.readers) == 1 and is_large(first) and lines <= typical(first.dims[2])
+        after = projection_after(middle) if joins or is_large(middle) else []
         if joins or after:
             shares = maximum(first.dims[2] // lines, 1) if joins and lines else _BANDS_PER_THREAD
             bands = minimum(minimum(shares, _BANDS_PER_THREAD) * threads if threads > 1 else 1, middle.dims[2])

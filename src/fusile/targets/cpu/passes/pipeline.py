@@ -50,7 +50,7 @@ def _kernel_passes(options: Options, isa: Isa, threads: int, choose: Planner) ->
         partial(attend_online, isa=isa, narrow=options.narrow_type),
         partial(pack_quantized, isa=isa, threads=threads, choose=choose),
         partial(pack_weights, isa=isa, threads=threads, choose=choose, narrow=options.narrow_type),
-        store_narrow,
+        partial(store_narrow, flushes=options.precision == "bf16" and isa.has("avx512bf16")),
         partial(passes.fuse, fusible=has_kernel),
         skip_unstored_bytes,
         fuse_attention,
