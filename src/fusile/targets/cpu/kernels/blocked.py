@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from math import lcm
 from typing import Self
 
@@ -185,7 +185,6 @@ class BlockedProduct:
         """For all rows of the task. The sums hold `done` steps of the depth so far."""
         if self.inlines:
             self._inline(task, piece, panel, inlined)
-            piece = replace(piece, ahead=None)
         self._add_to_rows(task, piece, panel, done, inlined)
 
     def _add_to_rows(self, task: Task, piece: Piece, panel: Value, done: Value, start: Value) -> None:

@@ -28,6 +28,7 @@ from fusile.targets.cpu.ops.crossed import (
 )
 
 _LINE = CACHE_LINE // FLOAT32.itemsize
+_FEW_ROWS = 16  # are not crossed, since memory sets their pace
 
 
 @kernel(CrossedMatMul)
@@ -81,9 +82,8 @@ class _Crossed(BlockedProduct):
         source = self.source.at(*batch).pointer, rows, starts.pointer, product(dims), taps.pointer, run
         target = self.copies.pointer, self.stride, self.by_row.pointer
         k.invoke(balance_routine(self.tile, self.has_zeros), *source, self.lines.at(*batch).pointer, *target)
-        if self.may_be_one_row:
-            with k.when(rows.equals(1)):  # memory sets its pace, and `row_routine` does not cross
-                self.by_row[0, IS_CROSSED] = self.by_row[0, OWN_TERM] = k.constant(0, FLOAT32)
+        with k.when(rows <= _FEW_ROWS), k.loop(rows) as row:
+            self.by_row[row, IS_CROSSED] = self.by_row[row, OWN_TERM] = k.constant(0, FLOAT32)
         end = k.var(rows)
         with k.loop(rows) as back:
             self.run_ends[(row := rows - 1 - back,)] = end.value

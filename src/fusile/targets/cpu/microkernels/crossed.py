@@ -18,6 +18,12 @@ from fusile.targets.cpu.microkernels.microkernel import Microkernel
 from fusile.targets.cpu.microkernels.portable import MultiplyAdd
 
 
+class _Streaming(MultiplyAdd):
+    """For a tile or two of rows, which have to fetch all of the next piece between them."""
+
+    eagerness = 2.6
+
+
 @dataclass(frozen=True)
 class CrossedSums(Microkernel):
     """Of three lines, the first two are crossed. That gives adders and multipliers equal work."""
@@ -41,7 +47,7 @@ class CrossedSums(Microkernel):
 
     @property
     def plain(self) -> Microkernel:
-        return MultiplyAdd(self.isa, self.dtype, self.rows, self.vectors)
+        return _Streaming(self.isa, self.dtype, self.rows, self.vectors)
 
     def edge(self, columns: Size) -> int:
         return 0

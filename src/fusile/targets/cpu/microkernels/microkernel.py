@@ -43,6 +43,7 @@ class Microkernel:
     centre: ClassVar[int] = 0  # what it takes off each element on the left
     saturates: ClassVar[bool] = False  # whether half of each word is summed in 16 bits first
     lines: ClassVar[int] = 1  # it reads a multiple of so many from a panel
+    eagerness: ClassVar[float] = 1  # in prefetching the next piece of a panel
     row_share: ClassVar[int] = 1  # the registers of how many rows one row needs, with its intermediate results
 
     @classmethod

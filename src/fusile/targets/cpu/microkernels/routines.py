@@ -22,7 +22,7 @@ NARROW_STREAMS = 3  # of quantized weights, whose zero points and scales need re
 _SHALLOW = 384  # lines
 _PREFETCHED = 0.375  # the most of the next piece that one tile of rows can ask for
 _LEAST_SUMS = 12  # that keep the units busy, and fit the fewest registers
-_REST_ROWS, _EDGE_REST_ROWS = 5, 2  # up to which each number of rows that may be left over has its own code
+_REST_ROWS, _EDGE_REST_ROWS = 7, 2  # up to which each number of rows that may be left over has its own code
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ class Piece:
 
     def prefetches(self, micro: Microkernel, lines: int) -> int:
         """How many go with so many lines."""
-        return ceil(_PREFETCHED * lines * micro.columns * self.panel.dtype.itemsize / CACHE_LINE)
+        return ceil(_PREFETCHED * micro.eagerness * lines * micro.columns * self.panel.dtype.itemsize / CACHE_LINE)
 
 
 def is_shallow(micro: Microkernel, depth: Size) -> bool:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from fusile.ir.dtypes import BFLOAT16, Array, DType
+from fusile.ir.dtypes import BFLOAT16, Array, DType, as_dtype
 from fusile.ir.shape import Shape
 from fusile.ops.pointwise import Pointwise
 
@@ -13,7 +13,7 @@ class FlushToBfloat16(Pointwise, name="flush_to_bfloat16"):
     domain = "floats"
 
     def result_type(self, x: Shape) -> DType:
-        return BFLOAT16
+        return as_dtype(BFLOAT16)
 
     def evaluate(self, x: Array) -> Array:
         return np.where(abs(x) < np.finfo(x.dtype).smallest_normal, np.copysign(0, x), x).astype(BFLOAT16)
