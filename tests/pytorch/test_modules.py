@@ -71,7 +71,8 @@ def test_an_encoder_has_fused_attention(engines):
     module = transformers.BertModel(transformers.BertConfig(**SMALL)).eval()
     assert_like_eager(module, torch.randint(99, (3, 20)), torch.ones(3, 20, dtype=torch.int64).tril(6))
     [engine] = engines
-    assert engine.host_steps == [] and operators_of(engine).count("online_attention") == 2
+    program = operators_of(engine)  # in which equal layers share one body
+    assert engine.host_steps == [] and "online_attention" in program and "reduce_max" not in program
 
 
 def test_generate_does_not_compile_for_each_token(engines):
