@@ -15,7 +15,12 @@ def call_intrinsic(name: str, result: DType, size: int, *operands: Value) -> Val
     return Value(k, k.call(f"llvm.{name}", operands, type_name(result, lanes)), result, lanes)
 
 
-def bfloat_pairs(x: Value) -> Value:
-    """Each two lanes of float32, rounded to bfloat16, as one int32. x86 takes subnormal numbers as zero."""
+def as_bfloat16(x: Value) -> Value:
+    """Float32, rounded. x86 takes subnormal numbers as zero."""
     k = x.function
-    return Value(k, k.emit(f"fptrunc {x} to {type_name(BFLOAT16, x.lanes)}"), BFLOAT16, x.lanes).bitcast(INT32)
+    return Value(k, k.emit(f"fptrunc {x} to {type_name(BFLOAT16, x.lanes)}"), BFLOAT16, x.lanes)
+
+
+def bfloat_pairs(x: Value) -> Value:
+    """Each two lanes of float32, rounded to bfloat16, as one int32."""
+    return as_bfloat16(x).bitcast(INT32)

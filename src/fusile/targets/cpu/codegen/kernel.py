@@ -37,6 +37,12 @@ def read_sizes(first: int, count: int) -> tuple[str, list[str]]:
     return "".join(lines), [f"%size{at}" for at in range(first, first + count)]
 
 
+def spread_stride(length: Size, dtype: DType) -> Size:
+    """At least `length` elements, in an odd number of lines, so that rows this far apart spread over the cache."""
+    line = CACHE_LINE // dtype.itemsize
+    return (ceil_divide(length, 2 * line) * 2 + 1) * line
+
+
 def _share(cost: Size) -> Size:
     """The indices that make a task."""
     return maximum(1, TASK_ELEMENTS // maximum(cost, 1))

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from fusile.ir.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, INT64, UINT8, DType, as_dtype
+from fusile.targets.cpu.codegen.intrinsics import as_bfloat16
 from fusile.targets.cpu.codegen.value import Emitter, Operand, Value, type_name, type_suffix
 
 _UINT16, _UINT32 = as_dtype("uint16"), as_dtype("uint32")
@@ -51,8 +52,7 @@ def rounded_to(value: Value, dtype: DType) -> Value:
 
 def flushed_to_bfloat16(value: Value) -> Value:
     """As `rounded_to`, for a processor that has an instruction for it."""
-    text = value.function.emit(f"fptrunc {value} to {type_name(BFLOAT16, value.lanes)}")
-    return _decoded(Value(value.function, text, BFLOAT16, value.lanes).bitcast(_UINT16), BFLOAT16)
+    return _decoded(as_bfloat16(value).bitcast(_UINT16), BFLOAT16)
 
 
 def _opaque(mask: Value) -> Value:

@@ -234,6 +234,10 @@ class Value:
         name = f"llvm.lrint.{type_suffix(INT32, self.lanes)}.{type_suffix(self.dtype, self.lanes)}"
         return Value(self.function, self.function.call(name, [self], type_name(INT32, self.lanes)), INT32, self.lanes)
 
+    def binade(self) -> Value:
+        """Of a float32, the power of two that is left without its sign and its mantissa."""
+        return (self.bitcast(INT32) & 0x7F80_0000).bitcast(FLOAT32)
+
     def bitcast(self, dtype: DType) -> Value:
         """The same bits, in as many lanes of `dtype` as they fill."""
         lanes = self.lanes * self.dtype.itemsize // dtype.itemsize

@@ -11,7 +11,7 @@ from fusile.targets.cpu.microkernels.microkernel import Microkernel
 from fusile.targets.cpu.ops.crossed import FACTOR, IS_CROSSED, NUMBERS, OWN_TERM
 
 _AHEAD = 512  # elements, in whole rows, by which the prefetches lead
-_EXPONENT, _ONE = 0x7F80_0000, 0x3F80_0000  # as bits
+_ONE = 0x3F80_0000  # as bits
 _FACTORS = 2.0**-60, 2.0**60
 _SWAMPED = 2.0**-6  # of a balanced element
 _LEAST_LEAD = 16  # of the elements that are not swamped, over those that are but are not zero
@@ -68,7 +68,7 @@ class _Balancer:
         mean = squares.value.fold(Value.__add__) / (self.run * self.taps).convert(FLOAT32)
         size = (2 * mean).intrinsic("sqrt")  # whose exponent is that of the nearest power of two
         factor = size.at_least(_FACTORS[0]).at_most(_FACTORS[1])
-        numbers[FACTOR] = (factor.bitcast(INT32) & _EXPONENT).bitcast(FLOAT32)
+        numbers[FACTOR] = factor.binade()
         numbers[IS_CROSSED] = factor.equals(size).convert(FLOAT32)
 
     def scale(self, copy: Pointer, numbers: Pointer) -> None:

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from fusile.ir.dims import ceil_divide, product
+from fusile.ir.dims import product
 from fusile.ir.dtypes import FLOAT32, INT64
 from fusile.ir.shape import Shape
-from fusile.targets.cpu.codegen.kernel import CACHE_LINE, Kernel
+from fusile.targets.cpu.codegen.kernel import CACHE_LINE, Kernel, spread_stride
 from fusile.targets.cpu.codegen.tensor import Lanes, Tensor, merge_axes
 from fusile.targets.cpu.codegen.value import Value
 from fusile.targets.cpu.kernels.balancing import balance_routine
@@ -54,7 +54,7 @@ class _Crossed(BlockedProduct):
         self.source, self.has_zeros, (*_, self.lines, self.by_column) = a, op.has_zeros, weights
         self.row_axes = axes = range(len(self.lines.dims) - 1, len(result.result.dims) - 1)
         depth, span = self.lines.dims[-1], op.microkernel_on(k.isa, FLOAT32).chain * _LINE
-        self.stride = (ceil_divide(depth + span, 2 * _LINE) * 2 + 1) * _LINE  # odd lines spread over the cache's sets
+        self.stride = spread_stride(depth + span, FLOAT32)
         strides = *[0] * axes.start, *Shape(FLOAT32, (*a.dims[axes.start : axes.stop], self.stride)).strides
         return a.viewed(Shape(FLOAT32, (*a.dims[: axes.stop], depth), strides))
 

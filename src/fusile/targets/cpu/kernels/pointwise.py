@@ -28,8 +28,6 @@ from fusile.targets.cpu.ops.flush import FlushToBfloat16
 from fusile.targets.cpu.ops.lookup import Lookup, is_table
 from fusile.targets.cpu.ops.packed_quantized import RoundToByte
 
-_EXPONENT = 0x7F800000  # the bits of a float32
-
 
 def _natural_power(base: Value, exponent: Value) -> Value:
     k = Function.of(base)
@@ -58,7 +56,7 @@ def _round_to_byte(steps: Value, zero: Value) -> Value:
 def _round_to_float8(x: Value, dtype: DType) -> Value:
     """Adding a number whose last place is one step of `dtype` rounds the rest away, with ties to even."""
     narrow, wide = ml_dtypes.finfo(dtype), np.finfo(FLOAT32)
-    binade = (x.bitcast(INT32) & _EXPONENT).bitcast(FLOAT32).at_least(float(narrow.smallest_normal))
+    binade = x.binade().at_least(float(narrow.smallest_normal))
     large = binade * (1.5 * 2.0 ** (wide.nmant - narrow.nmant))
     nearest = (x.rounded() + large) - large
     return nearest.intrinsic("copysign", x) if np.signbit(float(dtype.type(-0.0))) else nearest

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from fusile.ir.dims import Size, ceil_divide, maximum, minimum, product, static
 from fusile.ir.dtypes import BOOL, INT64, DType
 from fusile.ir.shape import Shape
-from fusile.targets.cpu.codegen.kernel import CACHE_LINE, TASK_ELEMENTS, Kernel
+from fusile.targets.cpu.codegen.kernel import TASK_ELEMENTS, Kernel, spread_stride
 from fusile.targets.cpu.codegen.tensor import Lanes, Tensor
 from fusile.targets.cpu.codegen.value import Operand, Value
 from fusile.targets.cpu.kernels.blocked import Split
@@ -46,9 +46,8 @@ class Winograd:
         self.sums = self._by_place(self.micro.sums, self.panels, self.blocks.longest, self.micro.columns)
 
     def _by_place(self, dtype: DType, *dims: Size) -> Tensor:
-        """Scratch for each place in a tile. The places lie an odd number of lines apart, to spread over the cache."""
-        line = CACHE_LINE // dtype.itemsize
-        stride = (ceil_divide(product(dims), 2 * line) * 2 + 1) * line
+        """Scratch for each place in a tile."""
+        stride = spread_stride(product(dims), dtype)
         memory = self.k.scratch(dtype, self.places, stride)
         return memory.viewed(Shape(memory.dtype, (self.places, *dims), (stride, *Shape(memory.dtype, dims).strides)))
 
